@@ -1,0 +1,112 @@
+"""Every config key, with its default. Other configs hold only what differs from their parent."""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    """Locked, so that a misspelt key in a variant fails on the line that sets it."""
+    config = ConfigDict()
+    config.recipe = "grpo"
+    config.seed = 0
+    config.steps = 100  # The one key that may change, upwards, when a run is resumed.
+    config.reward = "math"  # math, math_verify, random, or module:function.
+
+    model = config.model = ConfigDict()
+    model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A hub id or a folder.
+    model.lora_rank = 0  # 0 trains every parameter.
+    model.lora_alpha = 0.0  # 0 means twice the rank.
+    model.lora_targets = (
+        "q_proj",
+        "k_proj",
+        "v_proj",
+        "o_proj",
+        "gate_proj",
+        "up_proj",
+        "down_proj",
+    )
+    model.dtype = "auto"  # Of the computation. auto is float32 on a CPU, else bfloat16.
+    model.remat = False  # Recompute each layer in the backward pass, to save memory.
+
+    mesh = config.mesh = ConfigDict()  # The sizes multiply to the device count; -1 takes the rest.
+    mesh.data = -1
+    mesh.fsdp = 1
+    mesh.tensor = 1
+
+    data = config.data = ConfigDict()
+    data.train = "word_problems_easy"  # A generator, a hub id, a data set folder or a file.
+    data.eval = ""  # Empty uses data.train: its eval split, or up to half of a file.
+    data.train_size = 0  # Use only the first so many tasks. 0 is all, or 4096 generated ones.
+    data.eval_size = 128  # At most. 0 turns evaluation off.
+    data.subset = ""  # Of a data set. Empty takes "main" or its default.
+    data.train_split = "train"
+    data.eval_split = "test"
+    data.question_column = ""  # Empty looks for question, problem or prompt.
+    data.answer_column = ""  # Empty looks for answer, gold, target, final_answer, then solution.
+    data.system_prompt = ""  # Empty leaves it to the chat template.
+    data.thinking = "auto"  # on or off sets the template's enable_thinking.
+    data.max_prompt_tokens = 1024
+    data.skip_long_prompts = False  # Skip and count them, instead of refusing the run.
+
+    rollout = config.rollout = ConfigDict()
+    rollout.prompts = 4  # For each step.
+    rollout.group_size = 8
+    rollout.normalize_std = True
+    rollout.dynamic_rounds = 0  # Drop groups of equal rewards, and sample up to so many rounds.
+    rollout.overlong_buffer = 0  # The penalty grows over so many tokens before the limit. 0 is off.
+    rollout.overlong_factor = 1.0
+    rollout.mask_truncated = False  # Train on no reply that ran out of tokens.
+    rollout.shuffle_rewards = False  # The control: permute the rewards within each group.
+
+    sampling = config.sampling = ConfigDict()
+    sampling.max_new_tokens = 256
+    sampling.min_new_tokens = 0
+    sampling.temperature = 1.0
+    sampling.top_k = 0  # 0 is off.
+    sampling.top_p = 1.0
+    sampling.stop = ()  # Strings that end a reply.
+    sampling.slots = 64  # Replies decoded at a time. The rest wait for a free slot.
+
+    loss = config.loss = ConfigDict()
+    loss.aggregation = "seq_mean"  # seq_mean, token_mean, fixed_norm or token_sum.
+    loss.ratio = "clip"  # clip is per token, seq_clip per reply.
+    loss.clip_low = 0.2
+    loss.clip_high = 0.2
+    loss.kl_coef = 0.04
+    loss.log_kl = True  # Measure the KL even if kl_coef is 0, which costs a forward pass.
+    loss.tis_cap = 0.0  # Truncated importance sampling; 2 is usual. 0 is off.
+    loss.old_logp = "trainer"  # sampler takes the ratio against the recorded log-probs instead.
+
+    optimizer = config.optimizer = ConfigDict()  # AdamW.
+    optimizer.learning_rate = 1e-6
+    optimizer.warmup_steps = 0  # In updates.
+    optimizer.decay_steps = 0  # A cosine to zero over so many updates. 0 keeps the rate constant.
+    optimizer.b1 = 0.9
+    optimizer.b2 = 0.999
+    optimizer.eps = 1e-8
+    optimizer.weight_decay = 0.0
+    optimizer.max_grad_norm = 1.0  # 0 is off.
+    optimizer.max_skipped = 5  # Stop after so many steps in a row with a non-finite gradient.
+
+    train = config.train = ConfigDict()
+    train.epochs = 1  # Passes over each step's samples.
+    train.minibatches = 1  # Updates in each pass. Nothing is clipped unless there are several.
+    # These four change memory and speed, never the gradient.
+    train.microbatch_rows = 1  # Packed rows for each data shard.
+    train.min_row_tokens = 256  # Rows grow from here to hold the largest group.
+    train.max_row_tokens = 16_384  # A larger group is split, and its prompt computed again.
+    train.logit_chunk = 256  # Positions of a row whose logits exist at a time.
+
+    evaluation = config.eval = ConfigDict()
+    evaluation.every = 0  # In steps, besides the start and the end.
+    evaluation.samples = 1  # For each task. More give pass@k.
+    evaluation.temperature = 0.0
+    evaluation.pass_reward = 1.0  # A reply counts as right from this reward up.
+
+    checkpoint = config.checkpoint = ConfigDict()
+    checkpoint.every = 10  # In steps, besides the end.
+    checkpoint.keep = 2
+
+    release = config.release = ConfigDict()
+    release.every = 0  # In steps, besides the start and the end. Releases are never deleted.
+
+    return config.lock()

@@ -1,0 +1,20 @@
+"""GSM8K at a size for a CPU. Little is expected of a 135M model here.
+
+reef-jax run --config=gsm8k_grpo --workdir=runs/gsm8k_grpo
+"""
+
+from ml_collections import ConfigDict
+from reef_jax.configs import base
+
+
+def get_config() -> ConfigDict:
+    config = base.get_config()
+    config.steps = 40
+    config.model.lora_rank = 16
+    config.data.train = "openai/gsm8k"
+    config.data.eval_size = 256
+    config.data.system_prompt = "Solve the problem in a few short steps, then state the answer."
+    config.rollout.prompts = 4
+    config.sampling.max_new_tokens = 128
+    config.optimizer.learning_rate = 2e-4
+    return config

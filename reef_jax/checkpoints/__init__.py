@@ -1,0 +1,1 @@
+"""Training state, the weights of releases, and the audit that compares them."""

@@ -1,0 +1,89 @@
+"""Which parameters and files moved between two releases, from their stored tensors alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from reef_jax.checkpoints.release_tensors import open_release, open_stored
+from reef_jax.core.errors import UserError
+from reef_jax.core.releases import Release, ReleaseWeights
+from reef_jax.model.tensor_files import TensorFolder
+
+VERDICTS = {
+    (False, False): "nothing",
+    (True, False): "weights",
+    (False, True): "harness",
+    (True, True): "both",
+}
+
+
+@dataclass(frozen=True)
+class TensorChange:
+    name: str
+    parameters: int
+    moved: int
+    max_change: float
+    change_norm: float
+
+
+@dataclass(frozen=True)
+class Audit:
+    before: str
+    after: str
+    verdict: str
+    parameters_total: int
+    parameters_moved: int
+    parameters_frozen: int  # The base under an adapter: the same hash on both sides.
+    files_changed: int
+    files: list[str]
+    tensors: list[TensorChange]
+
+    def headline(self) -> str:
+        moved = sum(change.moved > 0 for change in self.tensors)
+        frozen = self.parameters_frozen
+        return (
+            f"{self.parameters_moved:,} of {self.parameters_total:,} parameters moved, in {moved} "
+            + (f"adapter tensors; the base's {frozen:,} did not." if frozen else "tensors.")
+            + f" {self.files_changed} files changed. Verdict: {self.verdict}."
+        )
+
+
+def audit(root: Path, before: Release, after: Release) -> Audit:
+    """`root` holds the stored tensors. What a release says of its own operation is never read."""
+    old, new = before.weights, after.weights
+    if (old.base.content_hash, old.lora) != (new.base.content_hash, new.lora):
+        raise UserError(f"Releases {before.id} and {after.id} have different bases or adapters.")
+    old_tensors, new_tensors = _trained_tensors(root, old), _trained_tensors(root, new)
+    changes = [
+        _compare(name, old_tensors.read(name), new_tensors.read(name))
+        for name in sorted(old_tensors.shapes.keys() & new_tensors.shapes.keys())
+    ]
+    files = sorted({path for path, _ in before.files.items() ^ after.files.items()})
+    moved = sum(change.moved for change in changes)
+    frozen = old.base.parameters if old.lora else 0
+    return Audit(
+        before=before.id,
+        after=after.id,
+        verdict=VERDICTS[moved > 0, bool(files)],
+        parameters_total=frozen + sum(change.parameters for change in changes),
+        parameters_moved=moved,
+        parameters_frozen=frozen,
+        files_changed=len(files),
+        files=files,
+        tensors=changes,
+    )
+
+
+def _trained_tensors(root: Path, weights: ReleaseWeights) -> TensorFolder:
+    """An adapter is audited without its base model, which need not be on this machine."""
+    if weights.tensors_hash:
+        return open_stored(root, weights.tensors_hash)
+    return open_release(root, weights).model
+
+
+def _compare(name: str, old: np.ndarray, new: np.ndarray) -> TensorChange:
+    # Widening is exact, so a bfloat16 base and its untouched float32 master copy are equal.
+    change = new.astype(np.float32) - old.astype(np.float32)
+    largest, norm = float(np.abs(change).max()), float(np.linalg.norm(change))
+    return TensorChange(name, change.size, int(np.count_nonzero(change)), largest, norm)

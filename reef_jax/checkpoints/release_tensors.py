@@ -1,0 +1,58 @@
+"""Stores the tensors of releases by content hash, and opens them only if the hash still holds."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from reef_jax.core.errors import UserError
+from reef_jax.core.releases import BaseModel, ReleaseWeights
+from reef_jax.model.hub import find_model
+from reef_jax.model.tensor_files import NamedTensors, TensorFolder, write_tensors
+
+
+class ReleaseTensors(NamedTuple):
+    model: TensorFolder
+    adapter: TensorFolder | None
+
+
+def store_tensors(root: Path, tensors: NamedTensors) -> str:
+    """Returns the content hash. Equal content is stored once."""
+    staging = root / ".staging"
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        write_tensors(staging, tensors)
+        for path in staging.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        content_hash = TensorFolder(staging).content_hash()
+        if not (root / content_hash).exists():
+            staging.rename(root / content_hash)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    return content_hash
+
+
+def open_stored(root: Path, content_hash: str) -> TensorFolder:
+    return _verified(TensorFolder(root / content_hash), content_hash)
+
+
+def open_base(base: BaseModel) -> TensorFolder:
+    return _verified(TensorFolder(find_model(base.name, base.revision).path), base.content_hash)
+
+
+def open_release(root: Path, weights: ReleaseWeights) -> ReleaseTensors:
+    stored = open_stored(root, weights.tensors_hash) if weights.tensors_hash else None
+    if weights.lora:
+        return ReleaseTensors(open_base(weights.base), stored)
+    return ReleaseTensors(stored or open_base(weights.base), None)
+
+
+def _verified(tensors: TensorFolder, content_hash: str) -> TensorFolder:
+    if tensors.content_hash() != content_hash:
+        raise UserError(
+            f"The tensors in {tensors.folder} are not those that the release names (sha256 "
+            f"{content_hash[:12]}). They were changed or damaged; restore them from a copy."
+        )
+    return tensors

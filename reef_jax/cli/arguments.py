@@ -1,0 +1,61 @@
+"""The arguments that several commands share."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from reef_jax.core.errors import UserError
+
+OVERRIDE = "--config."
+Commands = Any  # argparse keeps the type of add_subparsers() private.
+
+
+def add_command(
+    commands: Commands, name: str, handler: Callable[[argparse.Namespace], None]
+) -> argparse.ArgumentParser:
+    """The handler's docstring is the command's help."""
+    parser = commands.add_parser(
+        name, help=handler.__doc__, description=handler.__doc__, allow_abbrev=False
+    )
+    parser.set_defaults(handler=handler)
+    return parser
+
+
+def add_config(parser: argparse.ArgumentParser, **options: Any) -> None:
+    parser.add_argument(
+        "--config",
+        metavar="C",
+        help="a shipped config's name or a Python file; --config.KEY=VALUE changes one key",
+        **options,
+    )
+    parser.set_defaults(overrides={})
+
+
+def add_release(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workdir", metavar="D", help="use a release of this run directory")
+    parser.add_argument("--release", metavar="R", help="its number or id (default: head)")
+
+
+def chosen_release(options: argparse.Namespace) -> str:
+    if options.release is not None and options.workdir is None:
+        raise UserError("--release needs the --workdir that holds it.")
+    return options.release or "head"
+
+
+def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Takes out --config.KEY=VALUE and --config.KEY VALUE. A bare --config.KEY means true."""
+    rest: list[str] = []
+    overrides: dict[str, str] = {}
+    waiting = None
+    for index, argument in enumerate(argv):
+        if argument == "--":
+            return [*rest, *argv[index:]], overrides
+        if argument.startswith(OVERRIDE):
+            key, equals, value = argument.removeprefix(OVERRIDE).partition("=")
+            overrides[key], waiting = (value, None) if equals else ("true", key)
+        elif waiting and not argument.startswith("--"):
+            overrides[waiting], waiting = argument, None
+        else:
+            rest.append(argument)
+            waiting = None
+    return rest, overrides

@@ -1,0 +1,47 @@
+"""`reef-jax bench`."""
+
+import argparse
+import json
+
+from reef_jax.cli.arguments import Commands, add_command, add_config
+from reef_jax.core.config import load_config
+from reef_jax.core.errors import UserError
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "bench", bench)
+    add_config(parser, default="benchmark")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps after the warm-up")
+    parser.add_argument(
+        "--tasks", metavar="F", help="take the prompts from this file's first tasks"
+    )
+    parser.add_argument(
+        "--prompt_tokens", type=int, default=96, help="length of the random prompts used otherwise"
+    )
+    parser.add_argument(
+        "--random_weights", action="store_true", help="use model.name's shape, with no download"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def bench(options: argparse.Namespace) -> None:
+    """Time whole GRPO steps on this machine."""
+    if min(options.steps, options.prompt_tokens) < 1:
+        raise UserError("--steps and --prompt_tokens must be at least 1.")
+    if options.tasks and options.random_weights:
+        raise UserError("--tasks needs a tokenizer, which --random_weights does not download.")
+    config = load_config(options.config, options.overrides)
+    from reef_jax.bench.step import measure
+
+    report = measure(
+        config,
+        steps=options.steps,
+        tasks=options.tasks,
+        prompt_tokens=options.prompt_tokens,
+        random_weights=options.random_weights,
+    )
+    if options.json:
+        print(json.dumps(report))
+        return
+    for name, value in report.items():
+        print(f"{name:<26}{value:.4g}" if isinstance(value, float) else f"{name:<26}{value}")

@@ -1,0 +1,80 @@
+"""`reef-jax releases`, `audit` and `export`: the commands that read a run's release history."""
+
+import argparse
+import dataclasses
+import json
+
+from reef_jax.cli.arguments import Commands, add_command
+from reef_jax.core.releases import DEFAULT_SCENARIO
+from reef_jax.store.run_directory import RunDirectory
+
+LARGEST_CHANGES = 10
+
+
+def add_commands(commands: Commands) -> None:
+    auditing = add_command(commands, "audit", audit)
+    listing = add_command(commands, "releases", releases)
+    exporting = add_command(commands, "export", export)
+    for parser in (auditing, listing, exporting):
+        parser.add_argument("workdir", metavar="D", help="a run directory")
+        parser.add_argument("--scenario", default=DEFAULT_SCENARIO)
+    for parser in (auditing, listing):
+        parser.add_argument("--json", action="store_true", help="print JSON")
+    auditing.add_argument("before", metavar="A", nargs="?", default="first", help="a release")
+    auditing.add_argument("after", metavar="B", nargs="?", default="head", help="a release")
+    moves = listing.add_mutually_exclusive_group()
+    moves.add_argument("--rollback", metavar="R", help="go back to this release's content")
+    moves.add_argument("--promote", metavar="R", help="make this release's content the head")
+    exporting.add_argument("out", metavar="OUT", help="a new or empty folder")
+    exporting.add_argument("--release", metavar="R", default="head")
+    exporting.add_argument("--adapter", action="store_true", help="a PEFT adapter, not merged")
+    exporting.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+
+
+def audit(options: argparse.Namespace) -> None:
+    """Say which parameters and files moved between two releases (default: first and head)."""
+    from reef_jax.checkpoints.audit import audit as compare
+
+    run = RunDirectory.existing(options.workdir)
+    history = run.releases(options.scenario)
+    result = compare(run.weights, history.find(options.before), history.find(options.after))
+    if options.json:
+        print(json.dumps(dataclasses.asdict(result)))
+        return
+    print(f"From release {result.before} to {result.after}: {result.headline()}")
+    moved = sorted((t for t in result.tensors if t.moved), key=lambda t: -t.change_norm)
+    for change in moved[:LARGEST_CHANGES]:
+        print(f"  {change.name}: {change.moved:,} moved, change of norm {change.change_norm:.3g}")
+    if len(moved) > LARGEST_CHANGES:
+        print(f"  and {len(moved) - LARGEST_CHANGES} smaller changes, which --json lists.")
+
+
+def releases(options: argparse.Namespace) -> None:
+    """List a run's releases, oldest first, or make one of them the head."""
+    run = RunDirectory.existing(options.workdir)
+    history = run.releases(options.scenario)
+    head = history.find("head")
+    if target := options.rollback or options.promote:
+        with run.lock():
+            head = history.restore(target, "rollback" if options.rollback else "promote")
+    if options.json:
+        print(json.dumps([dataclasses.asdict(r) | {"current": r == head} for r in history.all()]))
+        return
+    for release in history.all():
+        accuracy, source = release.evidence.get("eval/accuracy"), release.evidence.get("from")
+        print(
+            f"{release.id:<14}{release.operation:<10}step {release.step}"
+            + (f"  accuracy {accuracy:.3f}" if accuracy is not None else "")
+            + (f"  from {source}" if source else "")
+            + ("  (head)" if release == head else "")
+        )
+
+
+def export(options: argparse.Namespace) -> None:
+    """Write a release as a Hugging Face folder, or as a PEFT adapter."""
+    from reef_jax.checkpoints.export import export_release
+
+    run = RunDirectory.existing(options.workdir)
+    release = run.releases(options.scenario).find(options.release)
+    export_release(run.weights, release, options.out, adapter=options.adapter, dtype=options.dtype)
+    print(f"Wrote release {release.id} to {options.out}")

@@ -1,0 +1,41 @@
+"""`reef-jax run`."""
+
+import argparse
+import shlex
+from pathlib import Path
+from typing import Any
+
+import reef_jax
+from reef_jax.cli.arguments import Commands, add_command, add_config
+from reef_jax.cli.evaluate import with_interval
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "run", run)
+    add_config(parser, required=True)
+    parser.add_argument("--workdir", metavar="D", required=True, help="the run directory")
+
+
+def run(options: argparse.Namespace) -> None:
+    """Train with a config. The same command resumes the run."""
+    summary = reef_jax.run(reef_jax.load_config(options.config, options.overrides), options.workdir)
+    if summary["eval_size"]:
+        print(f"On {summary['eval_size']} held-out tasks, with 95% intervals:")
+        print(_before_and_after("Accuracy", "eval", summary))
+        if "anywhere_before" in summary:
+            print(_before_and_after("Right number anywhere", "anywhere", summary))
+        if None not in (summary["reward_before"], summary["reward_after"]):
+            print(_plain_change("Mean reward", "reward", summary))
+        print(_plain_change("Share of replies cut off", "truncated", summary))
+    print(summary["audit"])
+    print(f"Curves: tensorboard --logdir {shlex.quote(str(Path(options.workdir, 'tensorboard')))}")
+
+
+def _before_and_after(label: str, prefix: str, summary: dict[str, Any]) -> str:
+    parts = (f"{w} {with_interval(summary, f'{prefix}_{w}')}" for w in ("before", "after", "gain"))
+    return f"  {label:<26}{'   '.join(parts)}"
+
+
+def _plain_change(label: str, prefix: str, summary: dict[str, Any]) -> str:
+    before, after = summary[f"{prefix}_before"], summary[f"{prefix}_after"]
+    return f"  {label:<26}before {before:<23.3f}after {after:.3f}"

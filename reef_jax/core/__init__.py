@@ -1,0 +1,1 @@
+"""Plain records, config handling, chat formats and errors. Never imports JAX."""

@@ -1,0 +1,106 @@
+"""Refuses settings that cannot work, before anything is loaded or compiled."""
+
+import math
+
+from ml_collections import ConfigDict
+
+from reef_jax.core.config import flatten
+from reef_jax.core.errors import UserError, suggestion
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+CHOICES = {
+    "recipe": ("grpo",),
+    "model.dtype": ("auto", "float32", "bfloat16"),
+    "data.thinking": ("auto", "on", "off"),
+    "loss.aggregation": ("seq_mean", "token_mean", "fixed_norm", "token_sum"),
+    "loss.ratio": ("clip", "seq_clip"),
+    "loss.old_logp": ("trainer", "sampler"),
+}
+POSITIVE = (
+    "data.max_prompt_tokens",
+    "rollout.prompts",
+    "sampling.max_new_tokens",
+    "sampling.top_p",
+    "sampling.slots",
+    "optimizer.eps",
+    "optimizer.max_skipped",
+    "train.epochs",
+    "train.minibatches",
+    "train.microbatch_rows",
+    "train.min_row_tokens",
+    "train.max_row_tokens",
+    "train.logit_chunk",
+    "eval.samples",
+    "checkpoint.keep",
+)
+MAY_BE_NEGATIVE = ("mesh.data", "mesh.fsdp", "mesh.tensor", "eval.pass_reward")
+# Each left side may not exceed its right side.
+ORDERED = (
+    ("sampling.min_new_tokens", "sampling.max_new_tokens"),
+    ("rollout.overlong_buffer", "sampling.max_new_tokens"),
+    ("train.minibatches", "rollout.prompts"),
+    ("train.min_row_tokens", "train.max_row_tokens"),
+)
+
+
+def check_config(config: ConfigDict) -> None:
+    """The checks for any use of a config."""
+    for key, value in flatten(config).items():
+        if isinstance(value, int | float):
+            _check_number(key, value)
+    for key, choices in CHOICES.items():
+        _check_choice(key, config[key], choices)
+    for target in config.model.lora_targets:
+        _check_choice("model.lora_targets", target, PROJECTIONS)
+    for low, high in ORDERED:
+        if config[low] > config[high]:
+            raise UserError(f"{low}={config[low]} may not exceed {high}={config[high]}.")
+    if config.sampling.top_p > 1:
+        raise UserError(f"sampling.top_p={config.sampling.top_p} may not exceed 1.")
+    if "" in config.sampling.stop:
+        raise UserError("sampling.stop holds an empty string, which would end every reply at once.")
+    if config.model.lora_rank and not config.model.lora_targets:
+        raise UserError("model.lora_targets is empty, so LoRA would train nothing.")
+    if config.eval.samples > 1 and config.eval.temperature == 0:
+        raise UserError(
+            f"eval.samples={config.eval.samples} at eval.temperature=0 would repeat one greedy "
+            "reply. Set eval.temperature above 0."
+        )
+
+
+def check_training_config(config: ConfigDict) -> None:
+    check_config(config)
+    if config.rollout.group_size < 2:
+        raise UserError(
+            f"rollout.group_size={config.rollout.group_size}, but GRPO compares the replies to a "
+            "prompt with each other. Use 2 or more."
+        )
+    if config.sampling.temperature == 0:
+        raise UserError(
+            "sampling.temperature=0 makes all replies to a prompt equal, so GRPO has nothing to "
+            "compare. Use a positive temperature; eval.temperature sets greedy evaluation."
+        )
+    if config.loss.tis_cap and config.loss.old_logp == "sampler":
+        raise UserError(
+            "loss.tis_cap and loss.old_logp=sampler both correct the gap between sampler and "
+            "trainer, and together would correct it twice. Use one of them."
+        )
+    for key in ("optimizer.b1", "optimizer.b2"):
+        if config[key] >= 1:
+            raise UserError(f"{key}={config[key]} must be below 1.")
+
+
+def _check_number(key: str, value: float) -> None:
+    if not math.isfinite(value):
+        raise UserError(f"{key}={value} must be a finite number.")
+    if key in POSITIVE and value <= 0:
+        raise UserError(f"{key}={value} must be above 0.")
+    if key not in MAY_BE_NEGATIVE and value < 0:
+        raise UserError(f"{key}={value} may not be negative.")
+
+
+def _check_choice(key: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UserError(
+            f"{key}={value!r} is not one of {', '.join(choices)}.{suggestion(str(value), choices)}"
+        )

@@ -1,0 +1,37 @@
+"""Imports the user's own Python files, and says where in them an error arose."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+
+def search_for_modules_in(folder: str | os.PathLike[str]) -> None:
+    """Appends, so that a user's `random.py` cannot shadow a library."""
+    if (entry := str(Path(folder).resolve())) not in sys.path:
+        sys.path.append(entry)
+
+
+def import_file(path: Path) -> ModuleType:
+    search_for_modules_in(path.parent)
+    name = f"reef_jax_user_{path.stem}"
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
+    module.__file__ = str(path.resolve())
+    sys.modules[name] = module  # Dataclasses look their module up by name.
+    # Compiled afresh: cached bytecode misses an edit made within the same second.
+    exec(compile(path.read_bytes(), module.__file__, "exec"), module.__dict__)
+    return module
+
+
+def describe_failure(error: BaseException) -> str:
+    """The error, and the innermost line of the user's code that led to it."""
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}, line {error.lineno}: {error.msg}"
+    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    place = f"{own[-1].filename}, line {own[-1].lineno}: " if own else ""
+    return f"{place}{type(error).__name__}: {error}"

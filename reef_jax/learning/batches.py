@@ -1,0 +1,159 @@
+"""Packs samples into rows of tokens, with each group's prompt held once.
+
+A row is [prompt, reply, reply, ..., prompt, reply, ...]. A prompt's last token opens each of its
+replies instead, so every reply position predicts one sampled token, and all fields line up.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from reef_jax.core.buckets import bucket, round_up
+from reef_jax.core.records import Sample
+from reef_jax.model.attention import Layout
+
+SMALLEST_SPAN = 128
+
+
+class Microbatch(struct.PyTreeNode):
+    tokens: Int[Array, "rows time"]
+    layout: Layout
+    targets: Int[Array, "rows time"]
+    loss_mask: Bool[Array, "rows time"]
+    loss_weights: Float[Array, "rows time"]  # Set for the whole batch, so gradients just add up.
+    advantages: Float[Array, "rows time"]
+    temperature: Float[Array, "rows time"]
+    behaviour_logp: Float[Array, "rows time"]
+    span: int = struct.field(pytree_node=False)  # No prompt plus reply is longer.
+    old_logp: Float[Array, "rows time"] | None = None
+    ref_logp: Float[Array, "rows time"] | None = None
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Rows grow from `min_row_tokens` to fit the largest group; past the maximum it is split."""
+
+    rows: int
+    min_row_tokens: int
+    max_row_tokens: int
+
+
+class _Member(NamedTuple):
+    sample: Sample
+    weight: float
+
+
+_Block = list[_Member]  # Replies that share one copy of their prompt.
+
+
+def sample_weights(counts: np.ndarray, aggregation: str, *, norm: int) -> np.ndarray:
+    """The loss weight of each of a sample's tokens, from every sample's count of trained tokens."""
+    trained = max(1, int(np.count_nonzero(counts)))
+    divisor = {
+        "seq_mean": np.maximum(counts, 1) * trained,
+        "token_mean": max(1, counts.sum()),
+        "fixed_norm": trained * norm,
+        "token_sum": 1,
+    }[aggregation]
+    return (counts > 0) / divisor
+
+
+def pack(
+    samples: Sequence[Sample], packing: Packing, aggregation: str, *, norm: int
+) -> list[Microbatch]:
+    """Microbatches of one shape, on the host. There are none if no token is trained."""
+    counts = np.array([np.broadcast_to(s.loss_mask, len(s.token_ids)).sum() for s in samples])
+    groups: dict[tuple, _Block] = defaultdict(list)
+    for sample, weight in zip(samples, sample_weights(counts, aggregation, norm=norm), strict=True):
+        if weight:
+            groups[sample.group, sample.prompt_ids].append(_Member(sample, weight))
+    if not groups:
+        return []
+    blocks = [part for group in groups.values() for part in _split(group, packing.max_row_tokens)]
+    length = bucket(max(map(_tokens, blocks)), smallest=packing.min_row_tokens, per_doubling=4)
+    longest = max(_tokens([member]) for block in blocks for member in block)
+    span = min(bucket(longest, smallest=SMALLEST_SPAN), length)
+    rows = _fill_rows(blocks, length)
+    rows += [[]] * (round_up(len(rows), packing.rows) - len(rows))
+    return [
+        _microbatch(rows[start : start + packing.rows], length, span)
+        for start in range(0, len(rows), packing.rows)
+    ]
+
+
+def _tokens(block: _Block) -> int:
+    return len(block[0].sample.prompt_ids) - 1 + sum(len(m.sample.token_ids) for m in block)
+
+
+def _split(group: _Block, limit: int) -> list[_Block]:
+    blocks = [group[:1]]
+    for member in group[1:]:
+        if _tokens([*blocks[-1], member]) <= limit:
+            blocks[-1].append(member)
+        else:
+            blocks.append([member])
+    return blocks
+
+
+def _fill_rows(blocks: list[_Block], length: int) -> list[list[_Block]]:
+    """First fit, largest block first."""
+    rows: list[list[_Block]] = []
+    room: list[int] = []
+    for block in sorted(blocks, key=_tokens, reverse=True):
+        size = _tokens(block)
+        at = next((row for row, left in enumerate(room) if left >= size), len(rows))
+        if at == len(rows):
+            rows.append([])
+            room.append(length)
+        rows[at].append(block)
+        room[at] -= size
+    return rows
+
+
+def _microbatch(rows: list[list[_Block]], length: int, span: int) -> Microbatch:
+    shape = (len(rows), length)
+    fields: dict[str, Any] = {"loss_mask": np.zeros(shape, bool)}
+    fields |= {name: np.zeros(shape, np.int32) for name in ("tokens", "targets", *Layout._fields)}
+    fields |= {
+        name: np.zeros(shape, np.float32)
+        for name in ("loss_weights", "advantages", "behaviour_logp")
+    }
+    fields["temperature"] = np.ones(shape, np.float32)
+    for row, blocks in enumerate(rows):
+        start = 0
+        for segment in _segments(blocks):
+            end = start + len(segment["tokens"])
+            for name, values in segment.items():
+                fields[name][row, start:end] = values
+            start = end
+    layout = Layout(*(fields.pop(name) for name in Layout._fields))
+    return Microbatch(layout=layout, span=span, **fields)
+
+
+def _segments(blocks: list[_Block]) -> list[dict[str, Any]]:
+    segments: list[dict[str, Any]] = []
+    for block in blocks:
+        *prefix, opener = block[0].sample.prompt_ids
+        prefix_id = len(segments) + 1
+        segments.append({"tokens": prefix, "positions": range(len(prefix)), "segments": prefix_id})
+        for sample, weight in block:
+            segments.append(
+                {
+                    "tokens": (opener, *sample.token_ids[:-1]),
+                    "positions": len(prefix) + np.arange(len(sample.token_ids)),
+                    "segments": len(segments) + 1,
+                    "prefixes": prefix_id,
+                    "targets": sample.token_ids,
+                    "loss_mask": sample.loss_mask,
+                    "loss_weights": weight * np.asarray(sample.loss_mask),
+                    "advantages": sample.advantage,
+                    "temperature": sample.temperature,
+                    "behaviour_logp": sample.behaviour_logp,
+                }
+            )
+    return segments

@@ -1,0 +1,102 @@
+"""The policy loss and its parts, as functions of per-token arrays.
+
+Four log-probs of a sampled token are kept apart: `logp` (current weights, the only one with a
+gradient), `old_logp` (the trainer, at the weights that sampled), `behaviour_logp` (recorded by the
+sampler) and `ref_logp` (the frozen starting model).
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+PerToken = Float[Array, "rows time"]
+Mask = Bool[Array, "rows time"]
+
+MAX_LOG_RATIO = 20.0
+MAX_SEQUENCE_LOG_RATIO = 10.0
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    ratio: str = "clip"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    kl_coef: float = 0.0
+    tis_cap: float = 0.0  # 0 is off.
+
+
+def policy_loss(
+    logp: PerToken,
+    *,
+    old_logp: PerToken,
+    behaviour_logp: PerToken,
+    ref_logp: PerToken | None,
+    advantages: PerToken,
+    weights: PerToken,
+    mask: Mask,
+    segments: Int[Array, "rows time"],
+    settings: LossSettings,
+) -> tuple[Float[Array, ""], dict[str, Array]]:
+    """Σ w·(u·surrogate + kl_coef·k3) (arXiv:2402.03300), and statistics summed over tokens."""
+
+    # Selected, not multiplied: padding may hold NaN, and 0 times NaN is NaN.
+    def masked(values: PerToken) -> PerToken:
+        return jnp.where(mask, values, 0.0)
+
+    logp, old_logp = masked(logp), masked(old_logp)
+    if settings.ratio == "seq_clip":
+        ratio = sequence_ratio(logp, old_logp, mask, segments)
+    else:
+        ratio = jnp.exp(log_ratio(logp, old_logp))
+    loss, is_clipped = clipped_surrogate(
+        ratio, masked(advantages), settings.clip_low, settings.clip_high
+    )
+    sums = {"clip_fraction": jnp.sum(is_clipped & mask)}
+    if settings.tis_cap:
+        loss *= tis_weights(old_logp, masked(behaviour_logp), cap=settings.tis_cap)
+    if ref_logp is not None:
+        kl = k3_kl(logp, masked(ref_logp))
+        loss += settings.kl_coef * kl
+        sums["kl"] = kl.sum()
+    return jnp.sum(weights * loss), sums
+
+
+def log_ratio(numerator: Array, denominator: Array) -> Array:
+    """Bounded, because an overflow in its exponential would put NaN in the gradient."""
+    return jnp.clip(numerator - denominator, -MAX_LOG_RATIO, MAX_LOG_RATIO)
+
+
+def sequence_ratio(
+    logp: PerToken, old_logp: PerToken, mask: Mask, segments: Int[Array, "rows time"]
+) -> PerToken:
+    """A reply's geometric-mean ratio, with each token's own gradient (GSPO, arXiv:2507.18071)."""
+
+    @jax.vmap
+    def reply_sum(values: Array, segments: Array) -> Array:
+        # An empty prefix takes an id too, so ids go up to twice the row's length.
+        return jax.ops.segment_sum(values, segments, 2 * len(values) + 1)[segments]
+
+    counts = jnp.maximum(reply_sum(mask.astype(logp.dtype), segments), 1)
+    mean = jax.lax.stop_gradient(reply_sum(log_ratio(logp, old_logp), segments) / counts)
+    return jnp.exp(jnp.minimum(mean + (logp - jax.lax.stop_gradient(logp)), MAX_SEQUENCE_LOG_RATIO))
+
+
+def clipped_surrogate(
+    ratio: PerToken, advantages: PerToken, low: float, high: float
+) -> tuple[PerToken, Mask]:
+    """max(-A·r, -A·clip(r)), and where the clipped side won, which leaves no gradient."""
+    plain, clipped = -advantages * ratio, -advantages * jnp.clip(ratio, 1 - low, 1 + high)
+    return jnp.where(clipped > plain, clipped, plain), clipped > plain
+
+
+def tis_weights(old_logp: Array, behaviour_logp: Array, *, cap: float) -> Array:
+    """Truncated importance weights for the numerical gap between the sampler and the trainer."""
+    return jax.lax.stop_gradient(jnp.minimum(jnp.exp(log_ratio(old_logp, behaviour_logp)), cap))
+
+
+def k3_kl(logp: Array, ref_logp: Array) -> Array:
+    """The estimate exp(d) - d - 1 of KL(policy || reference), which is never negative."""
+    gap = log_ratio(ref_logp, logp)
+    return jnp.expm1(gap) - gap

@@ -1,0 +1,1 @@
+"""The decoder, its sharding, and Hugging Face import and export."""

@@ -1,0 +1,113 @@
+"""Attention over rows that pack many sequences, which may share a prompt.
+
+A token sees the earlier tokens of its own segment and all of its prefix segment. A row holds each
+prompt once, directly followed by its replies. Masks come from these ids, never from token ids,
+because the pad and end tokens may be equal.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+Queries = Float[Array, "*batch queries heads size"]
+Keys = Float[Array, "*batch keys kv_heads size"]
+# (queries, keys, values, the layer's cache) -> (output, the layer's new cache)
+Attend = Callable[[Queries, Keys, Keys, Any], tuple[Queries, Any]]
+
+MASKED = -1e30  # Finite, so that a row that sees nothing gives no NaN.
+
+
+class Layout(NamedTuple):
+    positions: Int[Array, "*batch time"]
+    segments: Int[Array, "*batch time"]  # From 1; 0 is padding.
+    prefixes: Int[Array, "*batch time"]  # The segment that this one continues, or 0.
+
+
+def visible(query: Layout, key: Layout) -> Bool[Array, "*batch queries keys"]:
+    query = Layout(*(ids[..., :, None] for ids in query))
+    key = Layout(*(ids[..., None, :] for ids in key))
+    own = (key.segments == query.segments) & (key.positions <= query.positions)
+    return (own | (key.segments == query.prefixes)) & (key.segments > 0)
+
+
+def softmax_attention(
+    queries: Float[Array, "*batch kv_heads queries size"],
+    keys: Float[Array, "*batch kv_heads keys size"],
+    values: Float[Array, "*batch kv_heads keys size"],
+    mask: Bool[Array, "*batch 1 #queries keys"],
+) -> tuple[Float[Array, "*batch kv_heads queries size"], Float[Array, "*batch kv_heads queries 1"]]:
+    """The output in float32, and the log of the softmax's total, which lets two parts be merged."""
+    precision = matmul_precision(queries.dtype)
+    exact = {"precision": precision, "preferred_element_type": jnp.float32}
+    scores = jnp.einsum("...qd,...kd->...qk", queries, keys, **exact) / math.sqrt(keys.shape[-1])
+    scores = jnp.where(mask, scores, MASKED)
+    peak = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True))
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(axis=-1, keepdims=True)
+    output = jnp.einsum("...qk,...kd->...qd", weights.astype(values.dtype), values, **exact)
+    return output / total, peak + jnp.log(total)
+
+
+def matmul_precision(dtype: Any) -> jax.lax.Precision | None:
+    """Accelerators multiply float32 at a lower precision unless told otherwise."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+def packed_attention(layout: Layout, span: int) -> Attend:
+    """Attention for rows in which no prompt plus reply is longer than `span`.
+
+    A long row is cut into blocks. Whatever a block's tokens see before the block, its first token
+    sees too, so each block needs at most `span` earlier keys and the cost is linear in the row.
+    The returned cache is the layer's keys and values.
+    """
+    rows, length = layout.positions.shape
+    block = math.gcd(length, 1 << max(6, span.bit_length() - 3))
+    if span + block >= length:
+        return jax.tree_util.Partial(_attend_whole, visible(layout, layout))
+    blocks = Layout(*(ids.reshape(rows, -1, block) for ids in layout))
+    own = jnp.arange(length).reshape(-1, block)
+    seen_before = visible(Layout(*(ids[..., 0] for ids in blocks)), layout)
+    seen_before &= jnp.arange(length) < own[:, :1]
+    earlier = jnp.argsort(~seen_before, axis=-1, stable=True)[..., :span]
+    is_used = jnp.take_along_axis(seen_before, earlier, axis=-1)
+    index = jnp.concatenate([earlier, jnp.broadcast_to(own, (rows, *own.shape))], axis=-1)
+    mask = visible(blocks, Layout(*(_take(ids, index) for ids in layout)))
+    mask &= jnp.pad(is_used, ((0, 0), (0, 0), (0, block)), constant_values=True)[:, :, None]
+    return jax.tree_util.Partial(_attend_in_blocks, index, mask)
+
+
+def _attend_whole(
+    mask: Array, queries: Queries, keys: Keys, values: Keys, _: None
+) -> tuple[Queries, tuple[Keys, Keys]]:
+    return _grouped_attention(queries, keys, values, mask), (keys, values)
+
+
+def _attend_in_blocks(
+    index: Array, mask: Array, queries: Queries, keys: Keys, values: Keys, _: None
+) -> tuple[Queries, tuple[Keys, Keys]]:
+    blocked = queries.reshape(*mask.shape[:3], *queries.shape[2:])
+    output = _grouped_attention(blocked, _take(keys, index), _take(values, index), mask)
+    return output.reshape(queries.shape), (keys, values)
+
+
+def _grouped_attention(queries: Queries, keys: Keys, values: Keys, mask: Array) -> Queries:
+    """Folds the query heads that share a key-value head into the query axis: one larger matmul."""
+    *batch, count, heads, size = queries.shape
+    kv_heads = keys.shape[-2]
+    folded = queries.reshape(*batch, count, kv_heads, -1).swapaxes(-2, -3)
+    output, _ = softmax_attention(
+        folded.reshape(*batch, kv_heads, -1, size),
+        keys.swapaxes(-2, -3),
+        values.swapaxes(-2, -3),
+        jnp.repeat(mask, heads // kv_heads, axis=-2)[..., None, :, :],
+    )
+    unfolded = output.astype(queries.dtype).reshape(*batch, kv_heads, count, -1)
+    return unfolded.swapaxes(-2, -3).reshape(queries.shape)
+
+
+def _take(rows: Array, index: Array) -> Array:
+    return jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(rows, index)

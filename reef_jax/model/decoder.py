@@ -1,0 +1,156 @@
+"""The Llama and Qwen decoder: one forward pass for prefill, decoding, scoring and training.
+
+Modules are named as in Hugging Face checkpoints, so a parameter's path is its stored name.
+Attention is an argument, which is all that differs between those uses.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from reef_jax.core.releases import Lora
+from reef_jax.model import rope
+from reef_jax.model.architecture import Architecture
+from reef_jax.model.attention import Attend, matmul_precision
+from reef_jax.model.sharding import Axes, constrain
+
+Hidden = Float[Array, "batch time width"]
+
+
+@dataclass(frozen=True)
+class DecoderSettings:
+    architecture: Architecture
+    mesh: Mesh
+    dtype: Any = jnp.float32  # Of the computation; weights may be held wider.
+    lora: Lora | None = None
+    remat: bool = False
+
+
+class Part(nn.Module):
+    settings: DecoderSettings
+
+    def tensor(self, name: str, shape: tuple[int, ...], axes: Axes) -> Array:
+        """Declares a parameter. Its values always come from `model.weights`, never from `init`."""
+        declare = nn.with_logical_partitioning(nn.initializers.zeros, axes)
+        return jnp.asarray(self.param(name, declare, shape), self.settings.dtype)
+
+
+class Linear(Part):
+    features: int
+    axes: tuple[str | None, str | None]
+    bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
+        weight = self.tensor("weight", (x.shape[-1], self.features), self.axes)
+        y = jnp.matmul(x, weight, precision=matmul_precision(x.dtype))
+        if self.bias:
+            y += self.tensor("bias", (self.features,), self.axes[1:])
+        lora = self.settings.lora
+        if lora and self.name in lora.targets:
+            low_rank = Linear(self.settings, lora.rank, (self.axes[0], None), name="lora_A")(x)
+            up = Linear(self.settings, self.features, (None, self.axes[1]), name="lora_B")
+            y += up(low_rank * (lora.alpha / lora.rank))
+        return y
+
+
+class RMSNorm(Part):
+    @nn.compact
+    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
+        wide = x.astype(jnp.float32)
+        power = jnp.mean(wide * wide, axis=-1, keepdims=True)
+        normed = wide * jax.lax.rsqrt(power + self.settings.architecture.norm_epsilon)
+        return normed.astype(x.dtype) * self.tensor("weight", x.shape[-1:], (None,))
+
+
+class SelfAttention(Part):
+    @nn.compact
+    def __call__(
+        self, x: Hidden, rotation: rope.Rotation, attend: Attend, cache: Any
+    ) -> tuple[Hidden, Any]:
+        settings, shape = self.settings, self.settings.architecture
+
+        def project(name: str, heads: int) -> Array:
+            size = heads * shape.head_size
+            flat = Linear(settings, size, ("width", "heads"), shape.qkv_bias, name=name)(x)
+            split = flat.reshape(*x.shape[:2], heads, shape.head_size)
+            return constrain(split, settings.mesh, "batch", None, "heads", None)
+
+        queries = project("q_proj", shape.heads)
+        keys = project("k_proj", shape.kv_heads)
+        values = project("v_proj", shape.kv_heads)
+        if shape.qk_norm:
+            queries = RMSNorm(settings, name="q_norm")(queries)
+            keys = RMSNorm(settings, name="k_norm")(keys)
+        queries, keys = rope.rotate(queries, rotation), rope.rotate(keys, rotation)
+        mixed, cache = attend(queries, keys, values, cache)
+        merge = Linear(settings, shape.width, ("heads", "width"), shape.output_bias, name="o_proj")
+        return merge(mixed.reshape(*x.shape[:2], -1)), cache
+
+
+class MLP(Part):
+    @nn.compact
+    def __call__(self, x: Hidden) -> Hidden:
+        settings, shape = self.settings, self.settings.architecture
+        gate, up = (
+            Linear(settings, shape.mlp_width, ("width", "mlp"), shape.mlp_bias, name=name)(x)
+            for name in ("gate_proj", "up_proj")
+        )
+        down = Linear(settings, shape.width, ("mlp", "width"), shape.mlp_bias, name="down_proj")
+        return down(constrain(nn.silu(gate) * up, settings.mesh, "batch", None, "mlp"))
+
+
+class Layer(Part):
+    @nn.compact
+    def __call__(
+        self, x: Hidden, rotation: rope.Rotation, attend: Attend, cache: Any
+    ) -> tuple[Hidden, Any]:
+        settings = self.settings
+        x = constrain(x, settings.mesh, "batch", None, None)
+        normed = RMSNorm(settings, name="input_layernorm")(x)
+        mixed, cache = SelfAttention(settings, name="self_attn")(normed, rotation, attend, cache)
+        x += mixed
+        normed = RMSNorm(settings, name="post_attention_layernorm")(x)
+        return x + MLP(settings, name="mlp")(normed), cache
+
+
+class Layers(Part):
+    @nn.compact
+    def __call__(
+        self, x: Hidden, rotation: rope.Rotation, attend: Attend, cache: Sequence[Any] | None
+    ) -> tuple[Hidden, list[Any]]:
+        layer = nn.remat(Layer) if self.settings.remat else Layer
+        updated = []
+        for index, entry in enumerate(cache or [None] * self.settings.architecture.layers):
+            x, entry = layer(self.settings, name=str(index))(x, rotation, attend, entry)
+            updated.append(entry)
+        return x, updated
+
+
+class TokenTable(Part):
+    @nn.compact
+    def __call__(self) -> Float[Array, "vocabulary width"]:
+        shape = self.settings.architecture
+        return self.tensor("weight", (shape.vocabulary, shape.width), ("vocabulary", "width"))
+
+
+class Decoder(Part):
+    @nn.compact
+    def __call__(
+        self,
+        tokens: Int[Array, "batch time"],
+        positions: Int[Array, "batch time"],
+        attend: Attend,
+        cache: Sequence[Any] | None = None,
+    ) -> tuple[Hidden, list[Any]]:
+        settings = self.settings
+        x = TokenTable(settings, name="embed_tokens")()[tokens]
+        rotation = rope.rotation_at(positions, settings.architecture)
+        x, cache = Layers(settings, name="layers")(x, rotation, attend, cache)
+        return RMSNorm(settings, name="norm")(x), cache

@@ -1,0 +1,72 @@
+"""A data x FSDP x tensor mesh, and the one table that says how every array lies on it."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from reef_jax.core.errors import UserError
+from reef_jax.model.architecture import Architecture
+
+Axes = tuple[str | None, ...]
+
+MESH_AXES = ("data", "fsdp", "tensor")
+RULES = {
+    "batch": ("data", "fsdp"),
+    "width": ("fsdp",),  # Of weights only: activations keep their width whole.
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocabulary": ("tensor",),
+}
+
+
+def make_mesh(
+    sizes: Mapping[str, int],
+    architecture: Architecture,
+    devices: Sequence[jax.Device] | None = None,
+) -> Mesh:
+    """One of the sizes may be -1, which takes the devices that the others leave."""
+    devices = devices or jax.devices()
+    asked = ", ".join(f"mesh.{axis}={sizes[axis]}" for axis in MESH_AXES)
+    shape = [sizes[axis] for axis in MESH_AXES]
+    if shape.count(-1) > 1 or any(size < 1 and size != -1 for size in shape):
+        raise UserError(f"{asked}: each size must be positive, but for one -1 to take the rest.")
+    rest = max(1, len(devices) // abs(math.prod(shape)))
+    shape = [rest if size == -1 else size for size in shape]
+    if math.prod(shape) != len(devices):
+        raise UserError(
+            f"{asked} does not fit the {len(devices)} {devices[0].platform} device(s) here. "
+            f"The sizes must multiply to {len(devices)}."
+        )
+    mesh = jax.make_mesh(shape, MESH_AXES, axis_types=(AxisType.Auto,) * 3, devices=devices)
+    for axis, part, size in (
+        ("tensor", "number of key-value heads", architecture.kv_heads),
+        ("tensor", "MLP width", architecture.mlp_width),
+        ("fsdp", "width", architecture.width),
+    ):
+        if size % mesh.shape[axis]:
+            raise UserError(
+                f"mesh.{axis}={mesh.shape[axis]} does not divide the model's {part}, {size}. "
+                "Choose a divisor, and give the other devices to mesh.data."
+            )
+    return mesh
+
+
+def shards(mesh: Mesh, axis: str) -> int:
+    return math.prod(mesh.shape[name] for name in RULES[axis])
+
+
+def sharding_for(mesh: Mesh, shape: Sequence[int], axes: Axes) -> NamedSharding:
+    """A dimension that its shards do not divide, such as an odd vocabulary, is replicated."""
+    spec = [
+        RULES[axis] if axis and size % shards(mesh, axis) == 0 else None
+        for size, axis in zip(shape, axes, strict=True)
+    ]
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def constrain(array: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
+    if mesh.size == 1:
+        return array
+    return jax.lax.with_sharding_constraint(array, sharding_for(mesh, array.shape, axes))

@@ -1,0 +1,1 @@
+"""The KV cache, the decode loop and the scheduler that feeds it."""

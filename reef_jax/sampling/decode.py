@@ -1,0 +1,93 @@
+"""The device side of sampling: prefill, and a resumable decode loop over a donated cache.
+
+A prompt's last token is left out of its shared prefix and fed to each slot as its first input. So
+prefill needs no logits, and a slot starts exactly as it continues.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from reef_jax.model.attention import Keys, Layout, packed_attention
+from reef_jax.model.policy import Policy, Weights
+from reef_jax.sampling.cache import Cache, Seating, cached_attention
+from reef_jax.sampling.draw import draw
+
+CHUNK_TOKENS = 16
+
+
+class Slots(NamedTuple):
+    """The state and the settings of each row. They are data, so changing them never recompiles."""
+
+    active: Bool[Array, "slots"]
+    last_token: Int[Array, "slots"]
+    length: Int[Array, "slots"]  # Tokens sampled so far.
+    key: UInt32[Array, "slots 2"]
+    temperature: Float[Array, "slots"]
+    top_k: Int[Array, "slots"]
+    top_p: Float[Array, "slots"]
+    min_length: Int[Array, "slots"]
+    max_length: Int[Array, "slots"]
+
+
+class Chunk(NamedTuple):
+    slots: Slots
+    tokens: Int[Array, "chunk slots"]
+    logprobs: Float[Array, "chunk slots"]
+
+
+def prefill(
+    policy: Policy, weights: Weights, tokens: Int[Array, "rows time"]
+) -> list[tuple[Keys, Keys]]:
+    """Each layer's keys and values. Rows are padded on the right, where no real token looks."""
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    layout = Layout(positions, jnp.ones_like(tokens), jnp.zeros_like(tokens))
+    return policy.hidden(weights, tokens, positions, packed_attention(layout, tokens.shape[1]))[1]
+
+
+def decode_chunk(
+    policy: Policy,
+    end_ids: tuple[int, ...],
+    weights: Weights,
+    cache: Cache,
+    slots: Slots,
+    seating: Seating,
+) -> tuple[Cache, Chunk]:
+    """Samples up to CHUNK_TOKENS tokens in every active slot, and stops early once none is."""
+    ends = jnp.array(end_ids, jnp.int32)
+    is_end = jnp.isin(jnp.arange(policy.settings.architecture.vocabulary), ends)
+    starts = seating.prefix_lengths[seating.prefix]
+    keys = jax.random.wrap_key_data(slots.key, impl="threefry2x32")
+
+    def is_running(state: tuple[Array, Cache, Chunk]) -> Array:
+        index, _, chunk = state
+        return (index < CHUNK_TOKENS) & chunk.slots.active.any()
+
+    def advance(state: tuple[Array, Cache, Chunk]) -> tuple[Array, Cache, Chunk]:
+        index, cache, (slots, all_tokens, all_logprobs) = state
+        attend = cached_attention(seating, slots.length)
+        positions = (starts + slots.length)[:, None]
+        hidden, cache = policy.hidden(weights, slots.last_token[:, None], positions, attend, cache)
+        tokens, logprobs = draw(
+            policy.logits(weights, hidden)[:, 0],
+            jax.vmap(jax.random.fold_in)(keys, slots.length),
+            slots.temperature,
+            slots.top_k,
+            slots.top_p,
+            banned=is_end & (slots.length < slots.min_length)[:, None],
+        )
+        length = slots.length + slots.active
+        slots = slots._replace(
+            active=slots.active & ~jnp.isin(tokens, ends) & (length < slots.max_length),
+            last_token=jnp.where(slots.active, tokens, slots.last_token),
+            length=length,
+        )
+        chunk = Chunk(slots, all_tokens.at[index].set(tokens), all_logprobs.at[index].set(logprobs))
+        return index + 1, cache, chunk
+
+    size = (CHUNK_TOKENS, len(slots.active))
+    empty = Chunk(slots, jnp.zeros(size, jnp.int32), jnp.zeros(size, jnp.float32))
+    _, cache, chunk = jax.lax.while_loop(is_running, advance, (jnp.int32(0), cache, empty))
+    return cache, chunk

@@ -1,0 +1,1 @@
+"""The run directory: its lock, metrics and release history. Never imports JAX."""

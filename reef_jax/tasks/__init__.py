@@ -1,0 +1,1 @@
+"""Task sources and the verifiers that score replies. Never imports JAX."""

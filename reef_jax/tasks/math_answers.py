@@ -1,0 +1,214 @@
+"""Reads the one number that a reply commits to.
+
+Only text outside the reasoning block counts. In order of rank, the answer is marked (a box, an
+answer tag, `####`, "final answer"), stated ("the answer is", "Answer:"), or the last number. A
+reply that hedges, by a list, an "or" or two different claims, has none.
+"""
+
+import bisect
+import re
+from collections.abc import Iterator, Sequence
+
+from reef_jax.core.chat import REASONING_END, REASONING_START
+from reef_jax.tasks.numbers import CURRENCY, Mention, Number, find_numbers, normalise
+
+_DECORATION = rf"[\s*_`\"'(\[{{{CURRENCY}]"
+_BOX = re.compile(r"\\(?:boxed|fbox) ?\{|<answer>")
+_BRACE = re.compile(r"\\[{}]|[{}]")
+_STATEMENT = re.compile(
+    r"(?P<hashes>(?<!#)####(?!#)(?![ *]{0,4}\d{1,3}[.):] +\S))"
+    r"|(?P<final>\bfinal )?\banswer(?: to (?:the|this|your) (?:question|problem))?[*_ ]{0,4}"
+    r"(?:(?P<verb>(?:is|would be|will be|should be|must be)\b:?)|[:=]|(?=\n))"
+    r"|^(?-i:A):",
+    re.IGNORECASE | re.MULTILINE,
+)
+_LEAD_IN = re.compile(
+    rf"(?:{_DECORATION}|[:=+]|\b(?:about|approximately|exactly|just|simply|therefore|thus|"
+    r"then|indeed|definitely|clearly|still|[a-z](?= ?=))\b,?){0,24}+",
+    re.IGNORECASE,
+)
+_SENTENCE_END = re.compile(r"[.!?](?=\s|\Z)|\n|\Z")
+_LABEL = re.compile(r"\b(?:step|problem|question|exercise|part|method|option) #?\Z", re.IGNORECASE)
+_LIST_MARKER = re.compile(r"^[ #*]{0,8}(\d{1,2})[.)] +\S(?=.*\n)", re.MULTILINE)
+_DENIAL = re.compile(
+    r"(?:\b(?:not|never|cannot|nor|except)|n['’]t|≠|!=|[<>≤≥]|\b(?:is|be) (?:more|less|greater|"
+    rf"fewer) than)(?: (?:be|equal|to|exactly|just|really|quite)){{0,3}}{_DECORATION}{{0,6}}\Z",
+    re.IGNORECASE,
+)
+_OPERATOR = re.compile(
+    rf"(?: ?[a-z]{{1,20}}\b)?[ )]{{0,3}}(?:[-+*/×÷^·]| x | plus | minus | times )"
+    rf"[ ({CURRENCY}]{{0,4}}|:"
+)
+_SEPARATOR = re.compile(rf"(?:{_DECORATION}|[,;|&)\]}}]|\band\b|\bto\b)*+")
+_ALTERNATIVE = re.compile(
+    r"(?: ?[\w/]{1,20}+){0,3}?\W{0,8}\b(?:or|maybe|perhaps|possibly|alternatively)"
+    r"(?:\W{1,8}(?:maybe|perhaps|possibly|even|else|it|s|is|could|might|be|about)){0,5}\W{0,8}",
+    re.IGNORECASE,
+)
+_GOLD_UNIT = re.compile(r"(?: {0,2}[^\W\d][^\s\d]{0,19}){0,3}[^\w]{0,6}")
+_SMALL_WORDS = (
+    "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|thirteen|fourteen|"
+    "fifteen|sixteen|seventeen|eighteen|nineteen|twenty"
+)
+_STATED_WORD = re.compile(rf"(?<=answer is )({_SMALL_WORDS})(?=[.!]|\s*\Z)")
+
+
+def visible_text(response: str) -> str:
+    """What follows the reasoning. It is empty if a reasoning block was never closed."""
+    visible = response.rpartition(REASONING_END)[2]
+    return "" if REASONING_START in visible else visible
+
+
+def extract_answer(response: str) -> Number | None:
+    text = visible_text(response)
+    boxed = list(boxes(text))
+    if not boxed:
+        reading = _Reading(text)
+        claims = reading.stated_claims()
+        return _agreed(claims) if claims else reading.last_number()
+    # A different answer stated after the box takes the box back.
+    afterwards = _Reading(text[boxed[-1][1] :]).stated_claims(direct_only=True)
+    return _agreed([*(_Reading(content).only_number() for content, _ in boxed), *afterwards])
+
+
+def read_gold(gold: str) -> Number | None:
+    """A number with an optional unit, or a worked solution that marks one. Prose gives None."""
+    if boxed := list(boxes(gold)):
+        gold = boxed[-1][0]
+    reading = _Reading(re.sub(r"(?<=\d) (?=\d{3}\b)", ",", gold.rpartition("####")[2]))
+    if len(reading.mentions) != 1:
+        return None
+    start, end, number = reading.mentions[0]
+    is_bare = _LEAD_IN.fullmatch(reading.text[:start]) and _GOLD_UNIT.fullmatch(reading.text[end:])
+    return number if is_bare else None
+
+
+def mentions_number(response: str, gold: Number) -> bool:
+    """The lenient score: whether the right number appears anywhere, reasoning included."""
+    return any(m.number and m.number.matches(gold) for m in find_numbers(normalise(response)))
+
+
+def boxes(text: str) -> Iterator[tuple[str, int]]:
+    """The content and the end of each box or answer tag that is closed and not empty."""
+    position = 0
+    while opening := _BOX.search(text, position):
+        if opening.group() == "<answer>":
+            position = text.find("</answer>", opening.end())
+        else:
+            position = _closing_brace(text, opening.end())
+        if position < 0:
+            return
+        if content := _BOX.sub("{", text[opening.end() : position]).strip():
+            yield content, position
+
+
+def _closing_brace(text: str, start: int) -> int:
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace.group(), 0)
+        if depth == 0:
+            return brace.start()
+    return -1
+
+
+def _agreed(claims: Sequence[Number | None]) -> Number | None:
+    first = claims[0]
+    return first if first and all(claim and claim.matches(first) for claim in claims) else None
+
+
+class _Reading:
+    """A text, its numbers, and which of them are candidates in a list."""
+
+    def __init__(self, text: str) -> None:
+        words = _SMALL_WORDS.split("|")
+        self.text = _STATED_WORD.sub(lambda word: str(words.index(word[0])), normalise(text))
+        markers = {marker.start(1) for marker in _LIST_MARKER.finditer(self.text)}
+        self.mentions = [
+            mention
+            for mention in find_numbers(self.text)
+            if mention.start not in markers and not _LABEL.search(self._before(mention))
+        ]
+        self._starts = [mention.start for mention in self.mentions]
+        self._sentence_ends = [end.start() for end in _SENTENCE_END.finditer(self.text)]
+        self._hedged = self._find_hedged()
+
+    def only_number(self) -> Number | None:
+        """For a box: its result after any "=", which must be all that it holds."""
+        first = bisect.bisect(self._starts, self.text.rfind("="))
+        values = [self._value(index) for index in range(first, len(self.mentions))]
+        return _agreed(values) if values else None
+
+    def stated_claims(self, *, direct_only: bool = False) -> list[Number | None]:
+        """The claims of the best rank that occurs. None is a claim that commits to nothing."""
+        marked: list[Number | None] = []
+        direct: list[Number | None] = []
+        in_prose: list[Number | None] = []
+        for statement in _STATEMENT.finditer(self.text):
+            index = bisect.bisect_left(self._starts, statement.end())
+            if index == len(self.mentions):
+                break
+            is_direct = _LEAD_IN.fullmatch(self.text, statement.end(), self._starts[index])
+            if is_direct and not self._is_operand(index):
+                is_marked = marked or statement["hashes"] or statement["final"]
+                (marked if is_marked else direct).append(self._value(index))
+            elif statement["verb"] and self._starts[index] < self._sentence_end(statement.end()):
+                in_prose.append(self._last_in_sentence(index))
+        return marked or direct or ([] if direct_only else in_prose)
+
+    def last_number(self) -> Number | None:
+        return self._last_in_sentence(len(self.mentions) - 1) if self.mentions else None
+
+    def _last_in_sentence(self, index: int) -> Number | None:
+        """Of the sentence with this mention: its one bold number, or else its last undenied one."""
+        sentence = bisect.bisect_left(self._sentence_ends, self._starts[index])
+        start = self._sentence_ends[sentence - 1] if sentence else -1
+        end = self._sentence_ends[sentence]
+        members = range(bisect.bisect(self._starts, start), bisect.bisect(self._starts, end))
+        # A sentence of hundreds of numbers is no answer, and must not cost quadratic time.
+        if len(members) > 100:
+            return None
+        members_left = [at for at in members if not _DENIAL.search(self._before(self.mentions[at]))]
+        bold = [at for at in members_left if "**" in self._before(self.mentions[at])[-3:]]
+        chosen = bold if len(bold) == 1 else members_left
+        return self._value(chosen[-1]) if chosen else None
+
+    def _value(self, index: int) -> Number | None:
+        mention = self.mentions[index]
+        is_void = index in self._hedged or self._is_operand(index)
+        return None if is_void or _DENIAL.search(self._before(mention)) else mention.number
+
+    def _is_operand(self, index: int) -> bool:
+        return any(_OPERATOR.fullmatch(self._gap(at)) for at in (index - 1, index))
+
+    def _find_hedged(self) -> set[int]:
+        hedged: set[int] = set()
+        start = 0
+        for index, mention in enumerate(self.mentions):
+            gap = self._gap(index)
+            if gap and (_SEPARATOR.fullmatch(gap) or _ALTERNATIVE.fullmatch(gap)):
+                continue
+            run = range(start, index + 1)
+            # "After losing 5, 13 remain" is a sentence, not a list.
+            is_prose = len(run) == 2 and self._gap(start) == ", "
+            is_prose &= self.text[mention.end : mention.end + 2].strip().isalpha()
+            if (
+                len(run) > 1
+                and not is_prose
+                and not _agreed([self.mentions[i].number for i in run])
+            ):
+                hedged.update(run)
+            start = index + 1
+        return hedged
+
+    def _gap(self, index: int) -> str:
+        """The text between a mention and the next; empty at either end or if they are far apart."""
+        if not 0 <= index < len(self.mentions) - 1:
+            return ""
+        start, end = self.mentions[index].end, self.mentions[index + 1].start
+        return self.text[start:end] if end - start <= 80 else ""
+
+    def _before(self, mention: Mention) -> str:
+        return self.text[max(0, mention.start - 40) : mention.start]
+
+    def _sentence_end(self, position: int) -> int:
+        return self._sentence_ends[bisect.bisect_left(self._sentence_ends, position)]

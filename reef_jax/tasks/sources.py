@@ -1,0 +1,129 @@
+"""Reads tasks from a generator, a file, a data set folder or the Hugging Face hub.
+
+`datasets` reads hub ids, folders and Parquet. Text files are parsed here, because its readers guess
+at types and cannot say on which line a file went wrong.
+"""
+
+import glob
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from reef_jax.core.errors import UserError, suggestion
+from reef_jax.core.records import Task
+from reef_jax.core.text_files import read_json_objects, read_text
+from reef_jax.tasks import word_problems
+from reef_jax.tasks.columns import Columns, Row, plain_name
+from reef_jax.tasks.tables import read_table
+
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv")
+SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+GENERATED_TASKS = 4096
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    split: str = "train"
+    subset: str = ""
+    columns: Columns = field(default_factory=Columns)
+
+    @property
+    def path(self) -> Path:
+        return Path(self.name).expanduser()
+
+    @property
+    def is_file(self) -> bool:
+        is_generator = self.name in word_problems.GENERATORS
+        return not is_generator and self.path.exists() and not self.path.is_dir()
+
+
+def read_tasks(source: Source, limit: int = 0) -> list[Task]:
+    """The source's tasks in order; only the first `limit`, unless that is 0."""
+    if source.name in word_problems.GENERATORS:
+        split = "train" if source.split == "train" else "eval"
+        return word_problems.generate(source.name, split, limit or GENERATED_TASKS)
+    rows = _file_rows(source) if source.is_file or source.name == "-" else _data_set_rows(source)
+    tasks = [task for origin, row in rows if (task := source.columns.task(origin, row))]
+    if not tasks:
+        raise UserError(f"{source.name} holds no tasks.")
+    return tasks[: limit or None]
+
+
+def _file_rows(source: Source) -> Iterable[Row]:
+    path, suffix = source.name, source.path.suffix.lower()
+    if suffix == ".parquet":
+        return _parquet_rows(path)
+    if suffix in (".xlsx", ".xls", ".ods"):
+        raise UserError(f"{path} is a workbook. Save its sheet as CSV.")
+    is_json = suffix in JSON_SUFFIXES or path == "-"
+    if is_json or (suffix not in TABLE_SUFFIXES and read_text(path).lstrip()[:1] in ("{", "[")):
+        rows = list(read_json_objects(path))
+        return _unwrap(path, rows[0], source.columns) if len(rows) == 1 else rows
+    return read_table(path, source.columns)
+
+
+def _unwrap(path: str, only: Row, columns: Columns) -> Iterable[Row]:
+    """A lone object is one task, a wrapper around a list of them, or a table stored by column."""
+    _, content = only
+    questions = [v for name, v in content.items() if plain_name(name) in columns.question_names]
+    lists = [v for v in content.values() if isinstance(v, list) and _are_all(v, dict)]
+    if not questions and len(lists) == 1:
+        return _numbered(f"{path}, item", lists[0])
+    tables = [dict(enumerate(v)) if isinstance(v, list) else v for v in content.values()]
+    if questions and _are_all(tables, dict) and len({tuple(table) for table in tables}) == 1:
+        rows = [dict(zip(content, (t[key] for t in tables), strict=True)) for key in tables[0]]
+        return _numbered(f"{path}, item", rows)
+    return [only]
+
+
+def _are_all(values: list[Any], kind: type) -> bool:
+    return bool(values) and all(isinstance(value, kind) for value in values)
+
+
+def _numbered(label: str, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
+    return ((f"{label} {number}", row) for number, row in enumerate(rows, start=1))
+
+
+def _import_datasets() -> Any:
+    import datasets
+
+    datasets.disable_progress_bars()
+    return datasets
+
+
+def _parquet_rows(path: str) -> Iterable[Row]:
+    pattern = glob.escape(str(Path(path).expanduser().resolve()))
+    try:
+        table = _import_datasets().Dataset.from_parquet(pattern)
+    except Exception as error:  # Arrow's types and the library's own.
+        raise UserError(f"Cannot read {path} as Parquet: {error.__cause__ or error}") from error
+    return _numbered(f"{path}, row", table)
+
+
+def _data_set_rows(source: Source) -> Iterable[Row]:
+    name, path = source.name, source.path
+    if name and path.is_dir():
+        name = str(path.resolve())
+    elif path.suffix.lower() in SUFFIXES or not HUB_ID.fullmatch(name):
+        raise UserError(
+            f"{name!r} is not a file, a folder, a hub id such as openai/gsm8k, or a generator "
+            f"({', '.join(word_problems.GENERATORS)}).{suggestion(name, word_problems.GENERATORS)}"
+        )
+    datasets = _import_datasets()
+    try:
+        subset = source.subset
+        if not subset and "main" in datasets.get_dataset_config_names(name):
+            subset = "main"  # GSM8K has two subsets and declares no default.
+        table = datasets.load_dataset(name, subset or None, split=source.split)
+    except Exception as error:  # The hub's, the HTTP client's and the library's own types.
+        raise UserError(
+            f"Cannot load the {source.split} split of {source.name} ({type(error).__name__}: "
+            f"{error.__cause__ or error}). Check data.subset, data.train_split and "
+            "data.eval_split, or give data.train and data.eval local files."
+        ) from error
+    return _numbered(f"{source.name}, {source.split} row", table)

@@ -1,0 +1,1 @@
+"""Recipes that move weights, and the loop that runs them."""

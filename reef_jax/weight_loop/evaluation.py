@@ -1,0 +1,100 @@
+"""Scores weights on the held-out tasks, and compares two such scores task by task."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from reef_jax.core.records import Metrics, Prompt
+from reef_jax.core.seeds import Stream
+from reef_jax.core.statistics import paired_interval, pass_at_k, wilson_interval
+from reef_jax.model.policy import Weights
+from reef_jax.tasks.math_answers import mentions_number, read_gold
+from reef_jax.weight_loop.rollouts import Group, Rollouts, sampling_settings
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One plain record per task, with a list entry for each of its replies, as it is stored."""
+
+    tasks: list[dict[str, Any]]
+
+    def per_task(self, name: str) -> list[float]:
+        """Empty unless every task has the score: "anywhere" needs numeric gold answers."""
+        has_score = all(name in task for task in self.tasks)
+        return [float(np.mean(task[name])) for task in self.tasks] if has_score else []
+
+    def report(self) -> dict[str, Any]:
+        samples = len(self.tasks[0]["passed"])
+        rewards = [r for task in self.tasks for r in task["rewards"] if r is not None]
+        report: dict[str, Any] = {
+            "tasks": len(self.tasks),
+            "samples": samples,
+            **_estimate("accuracy", self.per_task("passed")),
+            **_estimate("anywhere", self.per_task("anywhere")),
+            "reward": float(np.mean(rewards)) if rewards else None,
+            "unscored": samples * len(self.tasks) - len(rewards),
+            "length": float(np.mean(self.per_task("lengths"))),
+            "truncated": float(np.mean(self.per_task("truncated"))),
+        }
+        for k in sorted({samples, *(1 << power for power in range(samples.bit_length()))}):
+            chances = [pass_at_k(samples, sum(task["passed"]), k) for task in self.tasks]
+            report |= _estimate(f"pass@{k}", chances)
+        return report
+
+    def metrics(self) -> Metrics:
+        report = self.report()
+        return {f"eval/{k}": value for k, value in report.items() if isinstance(value, float)}
+
+
+def _estimate(name: str, scores: list[float]) -> dict[str, Any]:
+    if not scores:
+        return {}
+    return {name: float(np.mean(scores)), f"{name}_interval": list(wilson_interval(scores))}
+
+
+def compare(before: Evaluation, after: Evaluation) -> dict[str, Any]:
+    """The entries of `summary.json` for the verifier's score and for the lenient one."""
+    summary: dict[str, Any] = {"eval_size": len(before.tasks)}
+    for prefix, name in (("eval", "passed"), ("anywhere", "anywhere")):
+        old, new = before.per_task(name), after.per_task(name)
+        if old:
+            summary |= _estimate(f"{prefix}_before", old) | _estimate(f"{prefix}_after", new)
+            summary[f"{prefix}_gain"] = float(np.mean(new) - np.mean(old))
+            summary[f"{prefix}_gain_interval"] = list(paired_interval(old, new))
+    for when, evaluation in (("before", before), ("after", after)):
+        report = evaluation.report()
+        summary |= {f"{name}_{when}": report[name] for name in ("reward", "length", "truncated")}
+    return summary
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    config: ConfigDict
+    prompts: Sequence[Prompt]
+    rollouts: Rollouts
+
+    def __call__(self, weights: Weights) -> Evaluation:
+        """Every call uses the same random numbers, so a difference is due to the weights."""
+        config = self.config
+        settings = replace(sampling_settings(config.sampling), temperature=config.eval.temperature)
+        seed = (config.seed, Stream.EVALUATION)
+        groups = self.rollouts(weights, self.prompts, config.eval.samples, settings, seed)
+        return Evaluation([self._record(group) for group in groups])
+
+    def _record(self, group: Group) -> dict[str, Any]:
+        task, replies = group.prompt.task, group.completions
+        record = {
+            "question": task.question,
+            "answer": task.answer,
+            "replies": [reply.text for reply in replies],
+            "rewards": group.rewards,
+            "passed": [r is not None and r >= self.config.eval.pass_reward for r in group.rewards],
+            "lengths": [len(reply.token_ids) for reply in replies],
+            "truncated": [reply.finish_reason == "length" for reply in replies],
+        }
+        if gold := read_gold(task.answer):
+            record["anywhere"] = [mentions_number(reply.text, gold) for reply in replies]
+        return record

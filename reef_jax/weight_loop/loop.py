@@ -1,0 +1,179 @@
+"""The training loop: gather, update, log, publish, save. The clocks and files are here.
+
+Within a step the order is release, metrics, checkpoint. A restart goes back to the last checkpoint,
+drops the later metrics and takes those steps again, with the same result.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from ml_collections import ConfigDict
+from tqdm import tqdm
+
+from reef_jax.checkpoints.audit import audit
+from reef_jax.checkpoints.training import Checkpoints
+from reef_jax.core.errors import RunError
+from reef_jax.core.records import Metrics
+from reef_jax.learning.learner import Learner
+from reef_jax.learning.step import TrainState
+from reef_jax.model.policy import Weights
+from reef_jax.store.files import read_json, write_json
+from reef_jax.store.metrics import MetricsLog
+from reef_jax.store.run_directory import RunDirectory
+from reef_jax.weight_loop.evaluation import Evaluation, Evaluator, compare
+from reef_jax.weight_loop.grpo import Gathered, Grpo
+from reef_jax.weight_loop.publishing import Publisher
+from reef_jax.weight_loop.rollouts import Group
+
+logger = logging.getLogger(__name__)
+
+SHOWN_REPLIES = 4
+
+
+@dataclass
+class Progress:
+    """With the train state, all that a checkpoint holds."""
+
+    release: str  # The newest one that training made or took up.
+    step: int = 0
+    cursor: int = 0
+    version: int = 0  # Updates applied.
+    non_finite_streak: int = 0
+
+
+def take_step(
+    recipe: Grpo, learner: Learner, state: TrainState, cursor: int
+) -> tuple[TrainState, Gathered, Metrics]:
+    """One whole step. `reef-jax bench` times this same function."""
+    started = time.perf_counter()
+    gathered = recipe.gather(learner.weights(state), cursor)
+    sampled = time.perf_counter()
+    state, learned = learner.update(state, gathered.samples)
+    ended = time.perf_counter()
+    timing = {
+        "time/update": ended - sampled,
+        "time/step": ended - started,
+        "speed/tokens_per_s": gathered.metrics["tokens/sampled"] / (ended - started),
+    }
+    return state, gathered, gathered.metrics | learned | timing
+
+
+class TrainingLoop:
+    def __init__(
+        self,
+        config: ConfigDict,
+        run: RunDirectory,
+        recipe: Grpo,
+        learner: Learner,
+        evaluator: Evaluator,
+        publisher: Publisher,
+        params: Weights,
+    ) -> None:
+        self._config, self._run, self._recipe = config, run, recipe
+        self._learner, self._evaluator, self._publisher = learner, evaluator, publisher
+        self._first = publisher.first(params)
+        self._state, self._progress = learner.init(params), Progress(self._first.id)
+
+    def run(self) -> dict[str, Any]:
+        """Trains up to `config.steps`, from the last checkpoint if any, and returns the summary."""
+        config, run = self._config, self._run
+        with contextlib.closing(Checkpoints(run.checkpoints, keep=config.checkpoint.keep)) as saves:
+            if (step := saves.latest_step()) is not None:
+                self._state, saved = saves.restore(step, self._state)
+                self._progress = Progress(**saved)
+                logger.info("Resuming after step %d.", step)
+            log = MetricsLog(run.metrics_file, run.tensorboard, resume_after=self._progress.step)
+            with contextlib.closing(log):
+                if self._progress.step == 0 and self._evaluator.prompts:
+                    logger.info("Scoring %d held-out tasks.", len(self._evaluator.prompts))
+                    log.draw(0, self._evaluate())
+                if self._progress.step < config.steps:
+                    run.summary_file.unlink(missing_ok=True)
+                    self._take_up_rollback()
+                    self._train(log, saves)
+        summary = self._summary()
+        write_json(run.summary_file, summary)
+        return summary
+
+    def _train(self, log: MetricsLog, saves: Checkpoints) -> None:
+        config, progress = self._config, self._progress
+
+        def is_due(every: int) -> bool:
+            return progress.step == config.steps or (every > 0 and progress.step % every == 0)
+
+        with tqdm(total=config.steps, initial=progress.step, unit="step", desc="Training") as bar:
+            while progress.step < config.steps:
+                gathered, metrics = self._advance()
+                if self._evaluator.prompts and is_due(config.eval.every):
+                    metrics |= self._evaluate()
+                if is_due(config.release.every):
+                    progress.release = self._publisher.publish(
+                        progress.step, self._state.params, metrics, after=progress.release
+                    ).id
+                log.write_step(progress.step, metrics)
+                log.show_text(progress.step, "samples", _transcript(gathered.groups[0]))
+                if is_due(config.checkpoint.every):
+                    saves.save(progress.step, self._state, dataclasses.asdict(progress))
+                shown = {name: metrics.get(f"{name}/mean") for name in ("reward", "length")}
+                bar.set_postfix(shown, refresh=False)
+                bar.update()
+
+    def _advance(self) -> tuple[Gathered, Metrics]:
+        progress = self._progress
+        self._state, gathered, metrics = take_step(
+            self._recipe, self._learner, self._state, progress.cursor
+        )
+        progress.step, progress.cursor = progress.step + 1, gathered.cursor
+        progress.version += int(metrics["updates/applied"])
+        if metrics["updates/applied"]:
+            progress.non_finite_streak = 0
+        elif metrics["updates/non_finite"]:
+            progress.non_finite_streak += 1
+        if progress.non_finite_streak >= self._config.optimizer.max_skipped:
+            raise RunError(
+                f"The gradient was not finite in {progress.non_finite_streak} steps in a row, up "
+                f"to step {progress.step}. None of them changed the weights. Check the scale of "
+                "the rewards, or lower optimizer.learning_rate."
+            )
+        return gathered, metrics | {"version": progress.version}
+
+    def _take_up_rollback(self) -> None:
+        """Training continues from the head. The optimiser's moments belong to other weights."""
+        if release := self._publisher.moved_by_hand(after=self._progress.release):
+            logger.info("Continuing from release %s, with a fresh optimiser.", release.id)
+            self._state = self._learner.init(self._publisher.params_of(release, self._state.params))
+            self._progress.release = release.id
+
+    def _evaluate(self) -> Metrics:
+        evaluation = self._evaluator(self._learner.weights(self._state))
+        write_json(self._run.evaluation_file(self._progress.step), {"tasks": evaluation.tasks})
+        return evaluation.metrics()
+
+    def _summary(self) -> dict[str, Any]:
+        run, progress = self._run, self._progress
+        scores = {"eval_size": 0, "eval_before": None, "eval_after": None}
+        if self._evaluator.prompts:
+            stored = (read_json(run.evaluation_file(step)) for step in (0, progress.step))
+            scores = compare(*(Evaluation(**content) for content in stored))
+        moved = audit(run.weights, self._first, run.releases().find(progress.release))
+        return {
+            "steps": progress.step,
+            "updates": progress.version,
+            **scores,
+            "release": progress.release,
+            "verdict": moved.verdict,
+            "parameters_total": moved.parameters_total,
+            "parameters_moved": moved.parameters_moved,
+            "audit": moved.headline(),
+        }
+
+
+def _transcript(group: Group) -> str:
+    task = group.prompt.task
+    shown = list(zip(group.rewards, group.completions, strict=True))[:SHOWN_REPLIES]
+    replies = [f"[reward {reward}] {completion.text}" for reward, completion in shown]
+    return "\n\n".join([f"{task.question}\n[gold {task.answer}]", *replies])
