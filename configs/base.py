@@ -6,7 +6,6 @@ from ml_collections import ConfigDict
 def get_config() -> ConfigDict:
     """Locked, so that a misspelt key in a variant fails on the line that sets it."""
     config = ConfigDict()
-    config.recipe = "grpo"
     config.seed = 0
     config.steps = 100  # The one key that may change, upwards, when a run is resumed.
     config.reward = "math"  # math, math_verify, random, or module:function.

@@ -21,10 +21,10 @@ from reef_jax.core.releases import BaseModel, Lora
 from reef_jax.learning.learner import Learner
 from reef_jax.model import weights as model_weights
 from reef_jax.model.architecture import Architecture, read_architecture
-from reef_jax.model.compile_cache import enable_compile_cache
 from reef_jax.model.decoder import DecoderSettings
 from reef_jax.model.hub import ModelFolder, find_model
 from reef_jax.model.policy import Policy, Weights
+from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.sharding import make_mesh
 from reef_jax.model.tensor_files import TensorFolder
 from reef_jax.sampling.sampler import Sampler
@@ -83,7 +83,7 @@ def configured_lora(config: ConfigDict) -> Lora | None:
 def make_policy(
     config: ConfigDict, architecture: Architecture, usable_ids: int, lora: Lora | None
 ) -> Policy:
-    enable_compile_cache()
+    prepare_runtime()
     dtype = config.model.dtype
     if dtype == "auto":
         dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"

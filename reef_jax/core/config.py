@@ -100,6 +100,8 @@ def _set(config: ConfigDict, key: str, value: Any) -> None:
 
 def _nearest_key(key: str, known: Mapping[str, Any]) -> str:
     """The last part counts on its own too, so `learning_rate` finds `optimizer.learning_rate`."""
+    if same := [other for other in known if other.endswith(f".{key.rpartition('.')[2]}")]:
+        return " or ".join(same)
 
     def likeness(candidate: str) -> float:
         pairs = [(key, candidate), (key.rpartition(".")[2], candidate.rpartition(".")[2])]

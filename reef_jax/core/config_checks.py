@@ -9,7 +9,6 @@ from reef_jax.core.errors import UserError, suggestion
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 CHOICES = {
-    "recipe": ("grpo",),
     "model.dtype": ("auto", "float32", "bfloat16"),
     "data.thinking": ("auto", "on", "off"),
     "loss.aggregation": ("seq_mean", "token_mean", "fixed_norm", "token_sum"),

@@ -8,6 +8,8 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
+from reef_jax.core.text_files import read_text
+
 
 def search_for_modules_in(folder: str | os.PathLike[str]) -> None:
     """Appends, so that a user's `random.py` cannot shadow a library."""
@@ -22,7 +24,7 @@ def import_file(path: Path) -> ModuleType:
     module.__file__ = str(path.resolve())
     sys.modules[name] = module  # Dataclasses look their module up by name.
     # Compiled afresh: cached bytecode misses an edit made within the same second.
-    exec(compile(path.read_bytes(), module.__file__, "exec"), module.__dict__)
+    exec(compile(read_text(str(path)), module.__file__, "exec"), module.__dict__)
     return module
 
 

@@ -8,6 +8,7 @@ reply that hedges, by a list, an "or" or two different claims, has none.
 import bisect
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from reef_jax.core.chat import REASONING_END, REASONING_START
 from reef_jax.tasks.numbers import CURRENCY, Mention, Number, find_numbers, normalise
@@ -31,8 +32,9 @@ _SENTENCE_END = re.compile(r"[.!?](?=\s|\Z)|\n|\Z")
 _LABEL = re.compile(r"\b(?:step|problem|question|exercise|part|method|option) #?\Z", re.IGNORECASE)
 _LIST_MARKER = re.compile(r"^[ #*]{0,8}(\d{1,2})[.)] +\S(?=.*\n)", re.MULTILINE)
 _DENIAL = re.compile(
-    r"(?:\b(?:not|never|cannot|nor|except)|n['’]t|≠|!=|[<>≤≥]|\b(?:is|be) (?:more|less|greater|"
-    rf"fewer) than)(?: (?:be|equal|to|exactly|just|really|quite)){{0,3}}{_DECORATION}{{0,6}}\Z",
+    r"(?:\b(?:not|never|cannot|nor|except)|n['’]t|≠|!="
+    r"|\b(?:is|be) (?:[<>≤≥]|(?:more|less|greater|fewer) than))"
+    rf"(?: (?:be|equal|to|exactly|just|really|quite)){{0,3}}{_DECORATION}{{0,6}}\Z",
     re.IGNORECASE,
 )
 _OPERATOR = re.compile(
@@ -45,12 +47,19 @@ _ALTERNATIVE = re.compile(
     r"(?:\W{1,8}(?:maybe|perhaps|possibly|even|else|it|s|is|could|might|be|about)){0,5}\W{0,8}",
     re.IGNORECASE,
 )
+_OR_AFTER_BOX = re.compile(r"\A\W{0,8}or (?=\W{0,3}\d)")
 _GOLD_UNIT = re.compile(r"(?: {0,2}[^\W\d][^\s\d]{0,19}){0,3}[^\w]{0,6}")
 _SMALL_WORDS = (
     "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|thirteen|fourteen|"
     "fifteen|sixteen|seventeen|eighteen|nineteen|twenty"
 )
 _STATED_WORD = re.compile(rf"(?<=answer is )({_SMALL_WORDS})(?=[.!]|\s*\Z)")
+
+
+class Box(NamedTuple):
+    content: str
+    start: int
+    end: int
 
 
 def visible_text(response: str) -> str:
@@ -66,15 +75,18 @@ def extract_answer(response: str) -> Number | None:
         reading = _Reading(text)
         claims = reading.stated_claims()
         return _agreed(claims) if claims else reading.last_number()
-    # A different answer stated after the box takes the box back.
-    afterwards = _Reading(text[boxed[-1][1] :]).stated_claims(direct_only=True)
-    return _agreed([*(_Reading(content).only_number() for content, _ in boxed), *afterwards])
+    if any(_DENIAL.search(text[max(0, box.start - 40) : box.start]) for box in boxed):
+        return None
+    # A different answer after the box, stated or offered with "or", takes the box back.
+    rest = _Reading(_OR_AFTER_BOX.sub("Answer: ", text[boxed[-1].end :]))
+    claims = [_Reading(box.content).only_number() for box in boxed]
+    return _agreed(claims + rest.stated_claims(direct_only=True))
 
 
 def read_gold(gold: str) -> Number | None:
     """A number with an optional unit, or a worked solution that marks one. Prose gives None."""
     if boxed := list(boxes(gold)):
-        gold = boxed[-1][0]
+        gold = boxed[-1].content
     reading = _Reading(re.sub(r"(?<=\d) (?=\d{3}\b)", ",", gold.rpartition("####")[2]))
     if len(reading.mentions) != 1:
         return None
@@ -88,8 +100,8 @@ def mentions_number(response: str, gold: Number) -> bool:
     return any(m.number and m.number.matches(gold) for m in find_numbers(normalise(response)))
 
 
-def boxes(text: str) -> Iterator[tuple[str, int]]:
-    """The content and the end of each box or answer tag that is closed and not empty."""
+def boxes(text: str) -> Iterator[Box]:
+    """Each box or answer tag that is closed and not empty."""
     position = 0
     while opening := _BOX.search(text, position):
         if opening.group() == "<answer>":
@@ -99,7 +111,7 @@ def boxes(text: str) -> Iterator[tuple[str, int]]:
         if position < 0:
             return
         if content := _BOX.sub("{", text[opening.end() : position]).strip():
-            yield content, position
+            yield Box(content, opening.start(), position)
 
 
 def _closing_brace(text: str, start: int) -> int:
@@ -185,7 +197,8 @@ class _Reading:
         start = 0
         for index, mention in enumerate(self.mentions):
             gap = self._gap(index)
-            if gap and (_SEPARATOR.fullmatch(gap) or _ALTERNATIVE.fullmatch(gap)):
+            is_listed = gap and _SEPARATOR.fullmatch(gap) and not self._is_operand(index + 1)
+            if is_listed or _ALTERNATIVE.fullmatch(gap):
                 continue
             run = range(start, index + 1)
             # "After losing 5, 13 remain" is a sentence, not a list.

@@ -41,17 +41,17 @@ _REWRITES = [
 ]
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++)?+|(?<![\w.])\.\d++"
 _NUMBER = re.compile(
-    rf"(?:(?<![\w)%])(?P<minus>-)[{CURRENCY}]?)?(?<![\w])"
+    rf"(?:(?<![a-zA-Z\d)%])(?P<minus>-)[{CURRENCY}]?)?(?<![a-zA-Z\d])"
     rf"(?:(?P<whole>\d++) (?=\d++/\d))?(?P<value>{_DECIMAL})(?:/(?P<divisor>-?(?:{_DECIMAL})))?"
     r"(?:(?:[eE]| ?[×x*] ?10\^\{?)(?P<exponent>[-+]?\d++)\}?)?"
     rf"(?: (?P<multiple>(?i:{'|'.join(MULTIPLES)}))\b)?"
     r"(?P<percent> {0,2}%| (?i:per ?cent)\b)?"
 )
 # Beside these a number is only a part of the value, as in 2π, 3x, √18 or 2^10.
-_SYMBOL_AFTER = re.compile(r" ?(?:[\^π√]|\\[a-z]|pi\b|sqrt)|[abiknxyz]\b|[.,]\d")
+_SYMBOL_AFTER = re.compile(r" ?(?:[\^π√±]|\\[a-z]|pi\b|sqrt)|[abiknxyz]\b|[.,]\d| [-+*/×÷] ?\Z")
 _SYMBOL_BEFORE = re.compile(
-    r"(?:[\^√±π]|\\[a-z]{1,12}|\b(?:sqrt|log|ln|sin|cos|tan)|\}\{|\d[.,]|\b[nxyz] ?[-+*/])"
-    r"[ ({]{0,2}\Z"
+    r"(?:[\^√±π]|\\[a-z]{1,12}|\b(?:sqrt|log|ln|sin|cos|tan)|\}\{|\b[a-z]_|\b[nxyz] ?[-+*/])"
+    r"[ ({]{0,2}\Z|\d[.,]\Z"
 )
 
 

@@ -51,12 +51,19 @@ class Reward:
                 f"reward={self.name} failed on {prompt.task.origin} with the reply {text!r:.80}: "
                 f"{user_code.describe_failure(error)}"
             ) from error
-        if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+        if value is not None and not _is_finite_number(value):
             raise UserError(
                 f"reward={self.name} returned {value!r:.80} for {prompt.task.origin}. Return a "
                 "finite number, or None to leave a reply unscored."
             )
         return None if value is None else float(value)
+
+
+def _is_finite_number(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (OverflowError, TypeError, ValueError):
+        return False
 
 
 def as_scored(prompt: Prompt, text: str) -> str:
@@ -83,7 +90,7 @@ def _symbolic_reward() -> Reward:
     checker = SymbolicChecker()
 
     def expression(gold: str) -> str:
-        return next((content for content, _ in reversed(list(math_answers.boxes(gold)))), gold)
+        return [gold, *(box.content for box in math_answers.boxes(gold))][-1]
 
     def can_read(gold: str) -> bool:
         if math_answers.read_gold(gold):
@@ -95,7 +102,7 @@ def _symbolic_reward() -> Reward:
         if gold and math_answers.extract_answer(response):
             return math_reward(task, response)
         text = math_answers.visible_text(response)
-        claims = {content for content, _ in math_answers.boxes(text)}
+        claims = {box.content for box in math_answers.boxes(text)}
         claims = claims or set(STATED_EXPRESSION.findall(text))
         wanted = str(gold) if gold else expression(task.answer)
         return float(0 < len(claims) <= 4 and all(checker.equal(wanted, c) for c in claims))

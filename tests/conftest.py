@@ -1,0 +1,90 @@
+import functools
+import os
+import tempfile
+from collections import namedtuple
+from pathlib import Path
+
+# A folder of the tests' own, shared by workers and child processes, so each program compiles once.
+if "REEF_TEST_CACHE" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="reef-tests-")
+    os.environ["REEF_TEST_CACHE"] = _cache.name
+os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{os.environ['REEF_TEST_CACHE']}/xla"
+os.environ["HF_DATASETS_CACHE"] = f"{os.environ['REEF_TEST_CACHE']}/datasets"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if not os.environ.get("REEF_REFERENCE_PYTHON"):  # Only the parity tests download a model.
+    os.environ["HF_HUB_OFFLINE"] = "1"
+
+import hypothesis
+import jax
+import pytest
+import tiny
+
+from reef_jax import assembly
+from reef_jax.cli.main import main
+from reef_jax.model.sharding import make_mesh
+
+jax.config.update("jax_num_cpu_devices", 4)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+Result = namedtuple("Result", "code out err")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_device():
+    """Models use one device, unless a test asks for CPU devices through `use_devices`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            assembly, "make_mesh", functools.partial(make_mesh, devices=jax.devices()[:1])
+        )
+        yield
+
+
+@pytest.fixture
+def use_devices(monkeypatch):
+    def use(count):
+        devices = jax.devices("cpu")[:count]
+        monkeypatch.setattr(assembly, "make_mesh", functools.partial(make_mesh, devices=devices))
+
+    return use
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def opened(folder, one_device):
+    return tiny.open_model(folder)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        return Result(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def compiles():
+    """The names of the programs that are lowered while the test runs, cached on disk or not."""
+    names = []
+
+    def listen(event, seconds, fun_name="", **_):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    if not os.environ.get("REEF_DATA_DIR"):
+        pytest.skip("GSM8K is not in the repository: set REEF_DATA_DIR (docs/development.md)")
+    return Path(os.environ["REEF_DATA_DIR"])

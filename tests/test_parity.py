@@ -1,0 +1,125 @@
+"""Float32 log-probs against transformers and PEFT, which run in an environment of their own."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+
+import reef_jax
+
+pytestmark = pytest.mark.parity
+
+DRIVER = Path(__file__).parents[1] / "third_party" / "transformers_reference.py"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOLERANCE, TEMPERATURE = 1e-3, 0.8
+CHATS = [
+    [{"role": "user", "content": "What is 17 + 25?"}],
+    [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Name a river. " * 12},
+        {"role": "assistant", "content": "The Rhône."},
+        {"role": "user", "content": "And another?"},
+    ],
+]
+SMALL = {
+    "num_hidden_layers": 3,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": tiny.TOKENS,
+    "max_position_embeddings": 1024,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+RANDOM_MODELS = {
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": False},
+    "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True, "head_dim": 32},
+    "llama3": {"model_type": "llama", "rope_parameters": LLAMA3_ROPE},
+    "llama_with_biases": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+}
+
+
+@pytest.fixture(scope="module")
+def reference():
+    python = os.environ.get("REEF_REFERENCE_PYTHON")
+    if not python:
+        pytest.skip("needs the reference environment: run `make parity`")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([python, DRIVER], **pipes) as process:
+
+        def ask(job, **arguments):
+            print(
+                json.dumps({"job": job, **arguments}, default=str), file=process.stdin, flush=True
+            )
+            return json.loads(process.stdout.readline())
+
+        yield ask
+
+
+@pytest.fixture(params=[*RANDOM_MODELS, SMOLLM2])
+def model(request, reference, tmp_path):
+    if request.param == SMOLLM2:
+        return SMOLLM2
+    config = SMALL | RANDOM_MODELS[request.param]
+    reference(
+        "save_random", out=tmp_path / "model", config=config, dtype="bfloat16", shard_size="60KB"
+    )
+    assert (tmp_path / "model" / "model.safetensors.index.json").exists()
+    tiny.write_tokenizer(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def sample(cli, tmp_path):
+    def run(*source):
+        (tmp_path / "chats").write_text("\n".join(json.dumps({"messages": c}) for c in CHATS))
+        flags = [f"--temperature={TEMPERATURE}", "--min_new_tokens=24", "--max_new_tokens=24"]
+        flags += ["--prompts", tmp_path / "chats", "--config.model.dtype=float32"]
+        rows = tiny.read_lines(cli("sample", *source, *flags).out)
+        return [row | {"messages": chat} for row, chat in zip(rows, CHATS, strict=True)]
+
+    return run
+
+
+def largest_gap(reference, rows, **source):
+    theirs = reference("score", rows=rows, temperature=TEMPERATURE, **source)
+    assert [row["prompt_ids"] for row in rows] == [row["prompt_ids"] for row in theirs]
+    gap = np.abs(np.subtract(*([row["logprobs"] for row in side] for side in (rows, theirs)))).max()
+    print(f"largest gap {gap:.1e}: {source}")
+    return gap
+
+
+def test_log_probs_agree_for_the_model_and_for_both_kinds_of_export(
+    reference, model, sample, cli, tmp_path
+):
+    assert largest_gap(reference, sample("--model", model), model=model) < TOLERANCE
+
+    settings = {"model.lora_rank": 4, "model.lora_alpha": 6.0, "optimizer.learning_rate": 2e-3}
+    reef_jax.run(tiny.config_for(model, settings), tmp_path / "run")
+    trained = sample("--workdir", tmp_path / "run")
+    assert cli("export", tmp_path / "run", tmp_path / "merged").code == 0
+    assert cli("export", tmp_path / "run", tmp_path / "adapter", "--adapter").code == 0
+
+    assert largest_gap(reference, trained, model=tmp_path / "merged") < TOLERANCE
+    assert largest_gap(reference, trained, model=model, adapter=tmp_path / "adapter") < TOLERANCE
+    assert largest_gap(reference, trained, model=model) > 10 * TOLERANCE
+
+
+@pytest.mark.parametrize("model", ["qwen2", "qwen3"], indirect=True)
+def test_a_fully_trained_export_agrees_whether_tied_or_not(reference, model, sample, cli, tmp_path):
+    reef_jax.run(tiny.config_for(model), tmp_path / "run")
+    trained = sample("--workdir", tmp_path / "run")
+    assert cli("export", tmp_path / "run", tmp_path / "out").code == 0
+    assert largest_gap(reference, trained, model=tmp_path / "out") < TOLERANCE
+    assert largest_gap(reference, trained, model=model) > 10 * TOLERANCE

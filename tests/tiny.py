@@ -1,0 +1,160 @@
+"""Tiny random models with real tokenizers, and a plain forward pass to check the others against."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from reef_jax import assembly, load_config
+from reef_jax.core.config import differences
+from reef_jax.core.records import Request, Sample, SamplingSettings
+from reef_jax.model.attention import Layout, packed_attention
+from reef_jax.model.tensor_files import write_tensors
+
+START, END, OTHER_END = 0, 1, 2
+TOKENS = 260  # Three special ones, 256 bytes, and the one merge "ab".
+TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+CONFIG = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": TOKENS + 4,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": True,
+    "rope_theta": 10_000.0,
+}
+
+
+def write_tokenizer(folder, template=TEMPLATE, alphabet=None):
+    special = ["<s>", "</s>", "<end>"]
+    pieces = [*special, *(alphabet or sorted(pre_tokenizers.ByteLevel.alphabet())), "ab"]
+    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, [("a", "b")]))
+    tokenizer.add_special_tokens(special)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", START)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    settings |= {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, OTHER_END]}))
+
+
+def random_tensors(config, seed=0, scale=0.15):
+    width, mlp = config["hidden_size"], config["intermediate_size"]
+    kv = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    shapes = {"model.embed_tokens": (config["vocab_size"], width), "model.norm": (width,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head"] = shapes["model.embed_tokens"]
+    layer = {
+        "input_layernorm": (width,),
+        "post_attention_layernorm": (width,),
+        "self_attn.q_proj": (width, width),
+        "self_attn.k_proj": (kv, width),
+        "self_attn.v_proj": (kv, width),
+        "self_attn.o_proj": (width, width),
+        "mlp.gate_proj": (mlp, width),
+        "mlp.up_proj": (mlp, width),
+        "mlp.down_proj": (width, mlp),
+    }
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    random = np.random.default_rng(seed)
+    return {
+        f"{name}.weight": random.normal(len(shape) == 1, scale, shape).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+
+
+def write_model(folder, *, tensors=None, template=TEMPLATE, alphabet=None, **changes):
+    folder = Path(folder)
+    folder.mkdir(parents=True)
+    config = CONFIG | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v != ...}))
+    write_tensors(folder, (tensors or random_tensors(config)).items())
+    write_tokenizer(folder, template, alphabet)
+    return folder
+
+
+def config_for(folder, overrides=None):
+    """A config that takes a step in milliseconds, with rewards that always differ."""
+    small = {
+        "model.name": str(folder),
+        "model.dtype": "float32",
+        "steps": 2,
+        "reward": "random",
+        "data.train_size": 10,
+        "data.eval_size": 0,
+        "rollout.prompts": 2,
+        "rollout.group_size": 4,
+        "sampling.max_new_tokens": 6,
+        "optimizer.learning_rate": 1e-2,
+    }
+    return load_config("base", small | (overrides or {}))
+
+
+def open_model(folder, overrides=None):
+    return assembly.open_for_sampling(config_for(folder, overrides))
+
+
+def plain_logits(policy, weights, ids):
+    """One unpadded sequence: no cache, no packing, no chunks."""
+    tokens = jnp.array([ids])
+    layout = Layout(jnp.arange(len(ids))[None], jnp.ones_like(tokens), jnp.zeros_like(tokens))
+    hidden, _ = policy.hidden(weights, tokens, layout.positions, packed_attention(layout, len(ids)))
+    return policy.logits(weights, hidden)[0]
+
+
+@jax.jit(static_argnums=0)
+def _padded_logits(policy, weights, ids):
+    return plain_logits(policy, weights, ids)
+
+
+def plain_logprobs(policy, weights, prompt_ids, token_ids, temperature=1.0):
+    # Trailing filler cannot reach earlier positions, and one length needs one compile.
+    ids = np.pad([*prompt_ids, *token_ids], (0, -(len(prompt_ids) + len(token_ids)) % 192))
+    logits = _padded_logits(policy, weights, ids)[len(prompt_ids) - 1 :]
+    logprobs = jax.nn.log_softmax(logits / temperature)
+    return logprobs[np.arange(len(token_ids)), np.array(token_ids)]
+
+
+def ids(count, seed=0):
+    return tuple(np.random.default_rng([seed, count]).integers(3, TOKENS, count).tolist())
+
+
+def request(prompt_ids, seed=0, max_new_tokens=12, **settings):
+    return Request(prompt_ids, SamplingSettings(max_new_tokens, **settings), (seed,))
+
+
+def sample(group, prompt_length, length, advantage=1.0, **fields):
+    defaults = {"behaviour_logp": (-5.0,) * length, "temperature": 1.0}
+    reply = ids(length, seed=int(1000 + 100 * abs(np.sum(advantage))))
+    return Sample(group, ids(prompt_length, group), reply, advantage=advantage, **defaults | fields)
+
+
+def read_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def metrics_of(workdir):
+    """Without the wall-clock figures, which no two runs share."""
+    lines = read_lines((Path(workdir) / "metrics.jsonl").read_text())
+    return [
+        {k: v for k, v in line.items() if not k.startswith(("time/", "speed/"))} for line in lines
+    ]
+
+
+def flags(config):
+    """The command-line arguments that turn `base` into `config`."""
+    changed = differences(load_config("base"), config)
+    return ["--config=base", *(f"--config.{key}={value}" for key, (_, value) in changed.items())]
