@@ -83,7 +83,6 @@ def configured_lora(config: ConfigDict) -> Lora | None:
 def make_policy(
     config: ConfigDict, architecture: Architecture, usable_ids: int, lora: Lora | None
 ) -> Policy:
-    prepare_runtime()
     dtype = config.model.dtype
     if dtype == "auto":
         dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
@@ -118,6 +117,7 @@ def open_for_sampling(
     config: ConfigDict, workdir: str | None = None, release: str = "head"
 ) -> tuple[Model, Weights]:
     """The config's pretrained model, or with `workdir` one of that run's releases."""
+    prepare_runtime()
     check_config(config)
     if workdir is None:
         model = open_model(config, None)
@@ -134,6 +134,7 @@ def open_for_sampling(
 
 
 def evaluate(config: ConfigDict, workdir: str | None = None, release: str = "head") -> Evaluation:
+    prepare_runtime()
     if not config.data.eval_size:
         raise UserError("data.eval_size=0 turns evaluation off. Give it the number of tasks.")
     reward, tasks = load_reward(config.reward), load_held_out(config.data)
@@ -147,6 +148,7 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     from reef_jax.weight_loop.loop import TrainingLoop
     from reef_jax.weight_loop.publishing import Publisher
 
+    prepare_runtime()
     config = with_defaults(config)
     check_training_config(config)
     directory = RunDirectory(workdir)

@@ -15,6 +15,7 @@ from reef_jax.core.config import with_overrides
 from reef_jax.core.config_checks import check_training_config
 from reef_jax.core.records import Prompt, Task
 from reef_jax.model.known_shapes import known_shape
+from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.weights import random_base
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.tasks.rewards import load_reward
@@ -28,6 +29,7 @@ def measure(
     config: ConfigDict, *, steps: int, tasks: str | None, prompt_tokens: int, random_weights: bool
 ) -> dict[str, Any]:
     """Medians over `steps` steps on the same prompts, after one step that compiles."""
+    prepare_runtime()
     full_length = {
         "sampling.min_new_tokens": config.sampling.max_new_tokens,
         "sampling.stop": (),

@@ -1,6 +1,7 @@
 """Process-wide settings that make JAX start and run faster. None of them changes a result."""
 
 import ctypes
+import importlib.util
 import os
 import platform
 from pathlib import Path
@@ -12,8 +13,12 @@ M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 
 def prepare_runtime() -> None:
+    """Call it before anything starts a thread, since a thread keeps the heap that it first gets."""
     _cache_compiles_on_disk()
-    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+    # Asking JAX for its backend would start its threads.
+    has_plugin = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
+    is_cpu = jax.config.values["jax_platforms"] == "cpu" or not has_plugin
+    if is_cpu and platform.libc_ver()[0] == "glibc":
         _reuse_freed_memory()
 
 
