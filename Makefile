@@ -1,0 +1,52 @@
+# Every target installs what it needs into .venv. Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+REFERENCE := .venv-reference
+# A folder with gsm8k/train.jsonl and gsm8k/test.jsonl; docs/development.md says where to get them.
+GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
+
+.PHONY: demo test lint parity results gsm8k bench install
+
+demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
+	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -m "not parity"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+parity: $(VENV)/.dev $(REFERENCE)/.installed  ## Log-probs against transformers and PEFT.
+	REEF_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python $(BIN)/pytest -m parity -rP --show-capture=stdout
+
+results: install  ## The demo over three seeds, and its control.
+	PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh quickstart runs/results 0 1 2
+	PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh shuffled_control runs/results 0 1 2
+
+gsm8k: install  ## gsm8k_grpo on local copies of the GSM8K files.
+	$(BIN)/reef-jax run --config=gsm8k_grpo --workdir=runs/gsm8k_grpo \
+		--config.data.train="$(GSM8K)/train.jsonl" --config.data.eval="$(GSM8K)/test.jsonl"
+
+bench: install $(REFERENCE)/.installed  ## A whole step, side by side with TRL.
+	$(BIN)/python third_party/compare_step.py --tasks="$(GSM8K)/train.jsonl" \
+		--reference_python=$(REFERENCE)/bin/python
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: setup.cfg pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(REFERENCE)/.installed: third_party/requirements.txt
+	$(PYTHON) -m venv $(REFERENCE)
+	$(REFERENCE)/bin/python -m pip install --quiet --requirement $<
+	touch $@
