@@ -9,12 +9,12 @@ from reef_jax.configs import base
 
 def get_config() -> ConfigDict:
     config = base.get_config()
-    config.steps = 40
+    config.steps = 20
     config.model.lora_rank = 16
     config.data.train = "openai/gsm8k"
     config.data.eval_size = 256
     config.data.system_prompt = "Solve the problem in a few short steps, then state the answer."
-    config.rollout.prompts = 4
     config.sampling.max_new_tokens = 128
     config.optimizer.learning_rate = 2e-4
+    config.checkpoint.every = 4
     return config

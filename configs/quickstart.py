@@ -9,12 +9,12 @@ from reef_jax.configs import base
 
 def get_config() -> ConfigDict:
     config = base.get_config()
-    config.steps = 40
+    config.steps = 24
     config.model.lora_rank = 16
-    config.data.eval_size = 256
     config.data.system_prompt = "Answer in one short sentence."
     config.sampling.max_new_tokens = 32
     config.optimizer.learning_rate = 3e-4
-    config.train.min_row_tokens = 320  # Holds any group, so the update compiles once.
-    config.train.logit_chunk = 64
+    config.train.min_row_tokens = 448  # Above any group, so the update compiles once.
+    config.train.logit_chunk = 112
+    config.checkpoint.every = 4
     return config

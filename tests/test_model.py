@@ -1,3 +1,4 @@
+import functools
 import json
 
 import jax
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from reef_jax import UserError, assembly
 from reef_jax.model.attention import Layout, packed_attention
 from reef_jax.model.known_shapes import known_shape
+from reef_jax.model.matmul import project
 from reef_jax.model.tensor_files import TensorFolder, write_tensors
 from reef_jax.model.weights import stored_form
 
@@ -149,6 +151,16 @@ def test_bfloat16_compute_stays_near_float32_and_gives_float32_logits(folder):
 def test_a_shipped_shape_has_the_models_parameter_count(folder, name, parameters):
     policy = assembly.make_policy(tiny.config_for(folder), known_shape(name), 1, None)
     assert sum(np.prod(spec.shape) for spec in policy.tensors.values()) == parameters
+
+
+def test_a_projections_own_gradient_rule_equals_that_of_a_plain_product():
+    random = np.random.default_rng(0)
+    x, weight = (jnp.array(random.normal(size=shape)) for shape in ((2, 3, 4), (4, 4)))
+    ours, plain = (
+        jax.grad(lambda x, w, f=f: jnp.sin(f(x, w)).sum(), (0, 1))(x, weight)
+        for f in (project, functools.partial(jnp.matmul, precision="highest"))
+    )
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), ours, plain)
 
 
 ROW, SPAN = 256, 96

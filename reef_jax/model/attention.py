@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from reef_jax.model.matmul import matmul_precision
+
 Queries = Float[Array, "*batch queries heads size"]
 Keys = Float[Array, "*batch keys kv_heads size"]
 # (queries, keys, values, the layer's cache) -> (output, the layer's new cache)
@@ -50,11 +52,6 @@ def softmax_attention(
     total = weights.sum(axis=-1, keepdims=True)
     output = jnp.einsum("...qk,...kd->...qd", weights.astype(values.dtype), values, **exact)
     return output / total, peak + jnp.log(total)
-
-
-def matmul_precision(dtype: Any) -> jax.lax.Precision | None:
-    """Accelerators multiply float32 at a lower precision unless told otherwise."""
-    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
 def packed_attention(layout: Layout, span: int) -> Attend:

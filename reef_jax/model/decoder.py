@@ -17,7 +17,8 @@ from jaxtyping import Array, Float, Int
 from reef_jax.core.releases import Lora
 from reef_jax.model import rope
 from reef_jax.model.architecture import Architecture
-from reef_jax.model.attention import Attend, matmul_precision
+from reef_jax.model.attention import Attend
+from reef_jax.model.matmul import project
 from reef_jax.model.sharding import Axes, constrain
 
 Hidden = Float[Array, "batch time width"]
@@ -48,8 +49,7 @@ class Linear(Part):
 
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
-        weight = self.tensor("weight", (x.shape[-1], self.features), self.axes)
-        y = jnp.matmul(x, weight, precision=matmul_precision(x.dtype))
+        y = project(x, self.tensor("weight", (x.shape[-1], self.features), self.axes))
         if self.bias:
             y += self.tensor("bias", (self.features,), self.axes[1:])
         lora = self.settings.lora
@@ -76,15 +76,15 @@ class SelfAttention(Part):
     ) -> tuple[Hidden, Any]:
         settings, shape = self.settings, self.settings.architecture
 
-        def project(name: str, heads: int) -> Array:
+        def heads_of(name: str, heads: int) -> Array:
             size = heads * shape.head_size
             flat = Linear(settings, size, ("width", "heads"), shape.qkv_bias, name=name)(x)
             split = flat.reshape(*x.shape[:2], heads, shape.head_size)
             return constrain(split, settings.mesh, "batch", None, "heads", None)
 
-        queries = project("q_proj", shape.heads)
-        keys = project("k_proj", shape.kv_heads)
-        values = project("v_proj", shape.kv_heads)
+        queries = heads_of("q_proj", shape.heads)
+        keys = heads_of("k_proj", shape.kv_heads)
+        values = heads_of("v_proj", shape.kv_heads)
         if shape.qk_norm:
             queries = RMSNorm(settings, name="q_norm")(queries)
             keys = RMSNorm(settings, name="k_norm")(keys)
@@ -125,12 +125,22 @@ class Layers(Part):
     def __call__(
         self, x: Hidden, rotation: rope.Rotation, attend: Attend, cache: Sequence[Any] | None
     ) -> tuple[Hidden, list[Any]]:
-        layer = nn.remat(Layer) if self.settings.remat else Layer
         updated = []
         for index, entry in enumerate(cache or [None] * self.settings.architecture.layers):
-            x, entry = layer(self.settings, name=str(index))(x, rotation, attend, entry)
+            if self.is_initializing():
+                x, entry = Layer(self.settings, name=str(index))(x, rotation, attend, entry)
+            else:
+                params = self.get_variable("params", str(index))
+                x, entry = _apply_layer(self.settings, params, x, rotation, attend, entry)
             updated.append(entry)
         return x, updated
+
+
+@jax.jit(static_argnums=0)
+def _apply_layer(settings: DecoderSettings, params: Any, *inputs: Any) -> Any:
+    """Under its own jit, one layer is traced and differentiated for all of them."""
+    apply = Layer(settings, parent=None).apply
+    return (jax.checkpoint(apply) if settings.remat else apply)({"params": params}, *inputs)
 
 
 class TokenTable(Part):

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from flax import traverse_util
 from jaxtyping import Array, Float, Int
 
-from reef_jax.model.attention import MASKED, Attend, matmul_precision
+from reef_jax.model.attention import MASKED, Attend
 from reef_jax.model.decoder import Decoder, DecoderSettings, Hidden
+from reef_jax.model.matmul import matmul_precision
 from reef_jax.model.sharding import Axes, constrain
 
 Weights = dict[str, jax.Array]  # By Hugging Face name.
