@@ -13,7 +13,7 @@ from reef_jax import load_config
 def get_config(parent: str = "quickstart") -> ConfigDict:
     config = load_config(parent)
     config.rollout.dynamic_rounds = 10
-    config.rollout.overlong_buffer = config.sampling.max_new_tokens // 5
+    config.rollout.overlong_buffer = config.sampling.get_ref("max_new_tokens") // 5
     config.loss.aggregation = "token_mean"
     config.loss.clip_high = 0.28
     config.loss.kl_coef = 0.0

@@ -35,6 +35,12 @@ def test_the_variants_have_their_published_settings(name, expected):
     assert (config.data.train == "openai/gsm8k") == name.endswith("gsm8k_grpo")
 
 
+def test_a_derived_value_follows_an_override_unless_it_is_overridden_itself():
+    longer = {"sampling.max_new_tokens": "100"}
+    assert load_config("dapo", longer).rollout.overlong_buffer == 20
+    assert load_config("dapo", longer | {"rollout.overlong_buffer": 7}).rollout.overlong_buffer == 7
+
+
 def user_config(tmp_path, line, encoding="utf-8"):
     source = "from reef_jax.configs import quickstart\ndef get_config():\n"
     source += f"    config = quickstart.get_config()\n    {line}\n    return config\n"
@@ -105,6 +111,7 @@ def test_text_is_converted_to_the_keys_type(key, text, value):
         ("model.dtype", "float16"),
         ("model.lora_targets", "query"),
         ("model.name", 7),
+        ("data.system_prompt", None),
         ("rollout.group_size", "1"),
         ("rollout.prompts", "0"),
         ("sampling.temperature", "0"),

@@ -114,6 +114,17 @@ def test_four_devices_sample_the_same_tokens_and_take_the_same_update(
     assert_close(results[1][1], results[0][1])
 
 
+@pytest.mark.parametrize("devices", [1, 4])
+def test_nothing_compiles_after_the_first_step(folder, use_devices, compiles, devices):
+    use_devices(devices)
+    model, learner, state = start(folder, {"mesh.data": 1, "mesh.fsdp": -1})
+    for temperature in (1.0, 0.7, 0.4):
+        samples = sampled(model, learner.weights(state), temperature=temperature)
+        state, _ = learner.update(state, samples)
+        assert bool(compiles) == (temperature == 1.0), compiles
+        compiles.clear()
+
+
 def test_fsdp_shards_the_optimisers_moments_too(folder, use_devices):
     use_devices(4)
     _, _, state = start(folder, {"mesh.data": 1, "mesh.fsdp": 4})

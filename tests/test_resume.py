@@ -1,5 +1,6 @@
 """A run that is stopped, in any way and at any point, ends as an unbroken one does."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -131,6 +132,16 @@ def test_other_data_or_weights_under_the_same_name_are_refused(tmp_path):
     tiny.write_tensors(folder, tiny.random_tensors(tiny.CONFIG, seed=1).items())
     with pytest.raises(UserError, match=r"the content of model\.name was"):
         reef_jax.run(config, tmp_path / "run")
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_overwritten(folder, tmp_path):
+    config = tiny.config_for(folder, SETTINGS | {"steps": 1})
+    reef_jax.run(config, tmp_path)
+    before = outcome(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(UserError, match="checkpoints are gone"):
+        reef_jax.run(config, tmp_path)
+    assert outcome(tmp_path) == before
 
 
 def test_repeated_non_finite_gradients_stop_the_run(folder, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import ast
 import difflib
 import importlib
+import os
 import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -42,7 +43,11 @@ def load_config(source: str, overrides: Mapping[str, Any] | None = None) -> Conf
             f"get_config() in {source} returned {type(config).__name__}. Return a config, such as "
             "reef_jax.configs.base.get_config() with your changes."
         )
-    return with_overrides(config, overrides or {})
+    # Set on the file's own config first, so that values derived with `get_ref` follow.
+    own_keys, overrides = flatten(config), overrides or {}
+    for key in overrides.keys() & own_keys.keys():
+        _set(config, key, overrides[key])
+    return with_overrides(config, overrides)
 
 
 def _import_config(name: str) -> ModuleType:
@@ -120,7 +125,7 @@ def _convert(value: Any, kind: type) -> Any:
             raise TypeError(value)
         return items
     if kind is str:
-        return str(value) if isinstance(value, Path) else value
+        return os.fspath(value)  # Takes text and paths, and refuses all else.
     if kind is bool:
         return BOOLEANS[str(value).lower()]
     if kind is int and not float(value).is_integer():

@@ -1,11 +1,9 @@
-"""Compares symbolic answers with `math-verify`, in a fresh process that can be killed.
-
-Run as a module, this file is that process: it answers one JSON line with another.
-"""
+"""Compares symbolic answers with `math-verify`, in a fresh process that can be killed."""
 
 import importlib.util
 import json
 import select
+import signal
 import subprocess
 import sys
 import threading
@@ -39,7 +37,7 @@ class SymbolicChecker:
     def _start(self) -> None:
         # Not forked: JAX's threads do not survive a fork.
         self._worker = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -52,7 +50,7 @@ class SymbolicChecker:
         worker = self._worker
         assert worker and worker.stdin and worker.stdout
         try:
-            print(json.dumps(pair), file=worker.stdin, flush=True)
+            print(json.dumps([seconds, *pair]), file=worker.stdin, flush=True)
             timed_out = not select.select([worker.stdout], [], [], seconds)[0]
             line = "" if timed_out else worker.stdout.readline()
         except BrokenPipeError:
@@ -71,7 +69,8 @@ def _kill(worker: subprocess.Popen[str]) -> None:
     worker.communicate()
 
 
-def _serve() -> None:
+def serve() -> None:
+    """The worker: answers each JSON line with another."""
     import logging
 
     import math_verify
@@ -79,14 +78,13 @@ def _serve() -> None:
     logging.disable(logging.WARNING)  # It warns that its own, signal-based, time limits are off.
     latex = [math_verify.LatexExtractionConfig()]
     for line in sys.stdin:
+        seconds, *pair = json.loads(line)
+        signal.alarm(int(seconds) + 10)  # Ends this process if its parent died and cannot.
         gold, answer = (
             math_verify.parse(
                 f"\\boxed{{{text.strip('$')}}}", latex, "no_fallback", parsing_timeout=None
             )
-            for text in json.loads(line)
+            for text in pair
         )
         print(json.dumps(math_verify.verify(gold, answer, timeout_seconds=None)), flush=True)
-
-
-if __name__ == "__main__":
-    _serve()
+        signal.alarm(0)

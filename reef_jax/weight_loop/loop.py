@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from reef_jax.checkpoints.audit import audit
 from reef_jax.checkpoints.training import Checkpoints
-from reef_jax.core.errors import RunError
+from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Metrics
 from reef_jax.learning.learner import Learner
 from reef_jax.learning.step import TrainState
@@ -86,6 +86,11 @@ class TrainingLoop:
                 self._state, saved = saves.restore(step, self._state)
                 self._progress = Progress(**saved)
                 logger.info("Resuming after step %d.", step)
+            elif run.summary_file.exists() and read_json(run.summary_file)["steps"]:
+                raise UserError(
+                    f"{run.path} holds a finished run whose checkpoints are gone, and starting "
+                    "again would overwrite its metrics. Choose another --workdir."
+                )
             log = MetricsLog(run.metrics_file, run.tensorboard, resume_after=self._progress.step)
             with contextlib.closing(log):
                 if self._progress.step == 0 and self._evaluator.prompts:

@@ -1,0 +1,60 @@
+"""Runs the examples of the manual, and its launcher, at tiny size."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+
+from reef_jax import load_config
+from reef_jax.core.config import flatten
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = "\n".join(page.read_text() for page in PAGES)
+
+
+def test_the_example_config_and_reward_train_together(cli, folder, tmp_path, monkeypatch):
+    for name, source in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", MANUAL, re.DOTALL):
+        (tmp_path / name).write_text(source)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    flags = [*tiny.flags(tiny.config_for(folder)), "--config.reward=my_rewards:right_and_short"]
+    done = cli("run", *flags, f"--config={tmp_path}/large_groups.py", f"--workdir={tmp_path}/run")
+    assert done.code == 0, done.err
+    assert len(tiny.metrics_of(tmp_path / "run")) == 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_key_and_link_in_the_manual_exists(page):
+    keys, text = flatten(load_config("base")), page.read_text()
+    sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
+    named = re.findall(rf"(?:`|--config\.)((?:{sections})\.(?!py\b)\w+)", text)
+    assert set(named) <= set(keys)
+    links = re.findall(r"\]\((?!http)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_seeds_launcher_passes_each_argument_on_as_it_is(tmp_path):
+    stand_in = tmp_path / "reef-jax"
+    stand_in.write_text(f"#!{sys.executable}\nimport json, sys\nprint(json.dumps(sys.argv[1:]))")
+    stand_in.chmod(0o755)
+    prompt = '--config.data.system_prompt=Say "$HOME", that\'s all'
+    output = subprocess.check_output(
+        ["bash", ROOT / "launch" / "seeds.sh", "my dir/mine.py", "my runs", "3", prompt, "4"],
+        env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+        text=True,
+    )
+    assert [json.loads(line) for line in output.splitlines()[1::2]] == [
+        [
+            "run",
+            "--config=my dir/mine.py",
+            f"--workdir=my runs/mine-seed{n}",
+            f"--config.seed={n}",
+            prompt,
+        ]
+        for n in (3, 4)
+    ]
