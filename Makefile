@@ -23,9 +23,10 @@ lint: $(VENV)/.dev
 parity: $(VENV)/.dev $(REFERENCE)/.installed  ## Log-probs against transformers and PEFT.
 	REEF_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python $(BIN)/pytest -m parity -rP --show-capture=stdout
 
-results: install  ## The demo over three seeds, and its control.
+results: install  ## The demo over three seeds, its control, and the base with room to finish.
 	PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh quickstart runs/results 0 1 2
 	PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh shuffled_control runs/results 0 1 2
+	$(BIN)/reef-jax eval --config=quickstart --config.sampling.max_new_tokens=256
 
 gsm8k: install  ## gsm8k_grpo on local copies of the GSM8K files.
 	$(BIN)/reef-jax run --config=gsm8k_grpo --workdir=runs/gsm8k_grpo \

@@ -166,6 +166,12 @@ def test_percentages_and_multiples(response, gold, reward):
         ("3 apples and 4 pears", None),
         ("3,5", None),
         ("nan", None),
+        ("(7)", None),
+        ("7-", None),
+        ("(0, ∞)", None),
+        ("18 or more", None),
+        ("45 €", 45),
+        ("20°C", 20),
         (r"\sqrt{2}", None),
     ],
 )

@@ -18,7 +18,8 @@ BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
+# Space, commas, the marks that joined files leave behind, comment lines and Markdown fences.
+BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]|(?:#|//|```).*)*+")
 
 
 def read_text(path: str) -> str:
@@ -59,16 +60,13 @@ def _guess_encoding(data: bytes) -> str:
 def read_json_objects(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields ("file, line N", object) from JSON Lines, or from one JSON array of objects."""
     text = read_text(path)
-    start, end = len(text) - len(text.lstrip()), len(text.rstrip())
-    if text.startswith("[", start):
-        if not text.endswith("]", 0, end):
-            last_line = text.count("\n", 0, end) + 1
-            raise UserError(f"{path}, line {last_line}: the list is not closed by a ].")
-        start, end = start + 1, end - 1
     decoder = json.JSONDecoder(object_pairs_hook=_object_without_repeats, strict=False)
-    line, counted, position = 1, 0, start
-    while (gap := BETWEEN_VALUES.match(text, position, end)) and gap.end() < end:
+    line, counted, position, in_list = 1, 0, 0, False
+    while (gap := BETWEEN_VALUES.match(text, position)) and gap.end() < len(text):
         line, counted = line + text.count("\n", counted, gap.end()), gap.end()
+        if text[gap.end()] == ("]" if in_list else "["):
+            position, in_list = gap.end() + 1, not in_list
+            continue
         try:
             value, position = decoder.raw_decode(text, gap.end())
         except json.JSONDecodeError as error:
@@ -79,6 +77,8 @@ def read_json_objects(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
         if not isinstance(value, dict):
             raise UserError(f"{path}, line {line}: expected an object, found {value!r:.60}.")
         yield f"{path}, line {line}", value
+    if in_list:
+        raise UserError(f"{path}, line {line}: the list is not closed by a ].")
 
 
 def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -48,7 +48,10 @@ _ALTERNATIVE = re.compile(
     re.IGNORECASE,
 )
 _OR_AFTER_BOX = re.compile(r"\A\W{0,8}or (?=\W{0,3}\d)")
-_GOLD_UNIT = re.compile(r"(?: {0,2}[^\W\d][^\s\d]{0,19}){0,3}[^\w]{0,6}")
+# No brackets or signs: in a spreadsheet (7) and 7- are negative, and (0, ∞) is no number.
+_GOLD_UNIT = re.compile(
+    rf"(?: {{0,2}}(?!or\b)°?[^\W\d][^\s\d]{{0,19}}){{0,3}}[\s.*°\"'{CURRENCY}]*+"
+)
 _SMALL_WORDS = (
     "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|thirteen|fourteen|"
     "fifteen|sixteen|seventeen|eighteen|nineteen|twenty"

@@ -35,7 +35,7 @@ class Reward:
             first, others = unreadable[0], len(unreadable) - 1
             cause = f"cannot read the gold answer {first.answer!r:.80}"
             raise UserError(
-                f"{first.origin}: reward={self.name} {cause if first.answer else 'finds no answer'}"
+                f"{first.origin}: reward={self.name} {cause if first.answer else 'needs an answer'}"
                 f"{f', nor those of {others} more tasks' if others else ''}. Give one number, or "
                 "use reward=math_verify for expressions, or a reward of your own (module:function)."
             )

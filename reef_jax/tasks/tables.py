@@ -13,6 +13,7 @@ from reef_jax.tasks.columns import Columns, Row, plain_name
 
 DELIMITERS = ",;\t|"
 TITLE_LINES = 50
+SUMMARY_ROWS = ("total", "totals", "grand_total", "subtotal")
 
 EITHER_WAY = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([. \u00a0\u202f]\d{3})+),\d+|-?\d{1,3}(\.\d{3}){2,}")
@@ -30,7 +31,7 @@ def read_table(path: str, columns: Columns) -> list[Row]:
     named = max(at + 1 for at, name in enumerate(header) if name)
     rows: list[tuple[str, dict[str, Any]]] = []
     for origin, cells in records:
-        is_comment = len(cells) == 1 < len(header) and cells[0].startswith("#")
+        is_comment = len(cells) == 1 < len(header) and cells[0].startswith(("#", "```"))
         if cells == header or is_comment:  # Joined files repeat their header.
             continue
         if any(cells[named:]):
@@ -38,6 +39,8 @@ def read_table(path: str, columns: Columns) -> list[Row]:
                 f"{origin}: {len(cells)} cells under {named} column names. Put quotes around any "
                 f"cell that holds a {delimiter!r}."
             )
+        if plain_name(cells[0] if cells else "") in SUMMARY_ROWS:
+            raise UserError(f"{origin}: the {cells[0]} row is not a task. Remove it.")
         rows.append((origin, {n: cell for n, cell in zip(header, cells, strict=False) if n}))
     for name in header:
         if plain_name(name) in columns.answer_names:
