@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 parity: $(VENV)/.dev $(REFERENCE)/.installed  ## Log-probs against transformers and PEFT.
-	REEF_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python $(BIN)/pytest -m parity -rP --show-capture=stdout
+	REEF_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python $(BIN)/pytest -n 2 -m parity -rP --show-capture=stdout
 
 results: install  ## The demo over three seeds, its control, and the base with room to finish.
 	PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh quickstart runs/results 0 1 2

@@ -13,6 +13,8 @@ os.environ["HF_DATASETS_CACHE"] = f"{os.environ['REEF_TEST_CACHE']}/datasets"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not os.environ.get("REEF_REFERENCE_PYTHON"):  # Only the parity tests download a model.
     os.environ["HF_HUB_OFFLINE"] = "1"
+    # Tiny models spend their time compiling. The parity tests keep XLA's defaults.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import hypothesis
 import jax

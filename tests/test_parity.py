@@ -96,21 +96,21 @@ def largest_gap(reference, rows, **source):
     theirs = reference("score", rows=rows, temperature=TEMPERATURE, **source)
     assert [row["prompt_ids"] for row in rows] == [row["prompt_ids"] for row in theirs]
     gap = np.abs(np.subtract(*([row["logprobs"] for row in side] for side in (rows, theirs)))).max()
-    print(f"largest gap {gap:.1e}: {source}")
+    print(f"largest gap {gap:.1e}:", *(Path(path).name for path in source.values()))
     return gap
 
 
 def test_log_probs_agree_for_the_model_and_for_both_kinds_of_export(
     reference, model, sample, cli, tmp_path
 ):
-    assert largest_gap(reference, sample("--model", model), model=model) < TOLERANCE
-
+    untrained = sample("--model", model)
     settings = {"model.lora_rank": 4, "model.lora_alpha": 6.0, "optimizer.learning_rate": 2e-3}
     reef_jax.run(tiny.config_for(model, settings), tmp_path / "run")
     trained = sample("--workdir", tmp_path / "run")
     assert cli("export", tmp_path / "run", tmp_path / "merged").code == 0
     assert cli("export", tmp_path / "run", tmp_path / "adapter", "--adapter").code == 0
 
+    assert largest_gap(reference, untrained, model=model) < TOLERANCE
     assert largest_gap(reference, trained, model=tmp_path / "merged") < TOLERANCE
     assert largest_gap(reference, trained, model=model, adapter=tmp_path / "adapter") < TOLERANCE
     assert largest_gap(reference, trained, model=model) > 10 * TOLERANCE
