@@ -13,8 +13,9 @@ def get_config() -> ConfigDict:
     config.model.lora_rank = 16
     config.data.train = "openai/gsm8k"
     config.data.eval_size = 256
-    config.data.system_prompt = "Solve the problem in a few short steps, then state the answer."
-    config.sampling.max_new_tokens = 128
+    config.data.system_prompt = "Answer in two or three short sentences."
+    config.sampling.max_new_tokens = 96
     config.optimizer.learning_rate = 2e-4
+    config.train.min_row_tokens = 1024  # Above nearly every group, so rows have one length.
     config.checkpoint.every = 4
     return config

@@ -15,6 +15,7 @@ if not os.environ.get("REEF_REFERENCE_PYTHON"):  # Only the parity tests downloa
     os.environ["HF_HUB_OFFLINE"] = "1"
     # Tiny models spend their time compiling. The parity tests keep XLA's defaults.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    os.environ["XLA_FLAGS"] += " --xla_gpu_deterministic_ops=true"  # For exact resumes on a GPU.
 
 import hypothesis
 import jax

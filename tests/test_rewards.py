@@ -17,6 +17,7 @@ PROMPT = Prompt(Task("Name a colour.", "red", {"level": 3}, "tasks.csv, line 2")
 def write_reward(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "my_rewards", raising=False)
     yield lambda source: (tmp_path / "my_rewards.py").write_text(source)
     sys.modules.pop("my_rewards", None)
 

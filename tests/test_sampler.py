@@ -154,8 +154,8 @@ def test_samples_differ_by_seed_and_repeat_with_the_same_one(opened):
     assert model.sampler.generate(weights, requests) == first
 
 
-def test_compiles_are_bounded_by_buckets_and_new_weights_or_settings_cause_none(folder, compiles):
-    model, weights = tiny.open_model(folder, {"model.remat": True})  # A model not compiled yet.
+def test_compiles_are_bounded_by_buckets_and_new_weights_or_settings_cause_none(tmp_path, compiles):
+    model, weights = tiny.open_model(tiny.write_model(tmp_path / "new", intermediate_size=40))
     for length in range(2, 102, 2):
         request = tiny.request(tiny.ids(length), 0, 1 + length % 31, temperature=length / 50)
         model.sampler.generate(weights, [request])

@@ -5,6 +5,7 @@ import difflib
 import importlib
 import os
 import pkgutil
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -37,7 +38,9 @@ def load_config(source: str, overrides: Mapping[str, Any] | None = None) -> Conf
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"Cannot load {source}: {user_code.describe_failure(error)}") from error
+        # For a misspelt key, ml_collections prints the whole section before its suggestion.
+        cause = re.sub(r"Other fields present: .*\}\W*n?", "", user_code.describe_failure(error))
+        raise UserError(f"Cannot load {source}: {cause}") from error
     if not isinstance(config, ConfigDict):
         raise UserError(
             f"get_config() in {source} returned {type(config).__name__}. Return a config, such as "

@@ -32,8 +32,10 @@ def describe_failure(error: BaseException) -> str:
     """The error, and the innermost line of the user's code that led to it."""
     if isinstance(error, SyntaxError):
         return f"{error.filename}, line {error.lineno}: {error.msg}"
-    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
+    ours = (str(Path(__file__).parents[1]), sys.base_prefix + os.sep + "lib", "<")
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    outside = [frame for frame in frames if not frame.filename.startswith(ours)]
+    # Their code is what we called and its neighbours; the libraries that it calls lie elsewhere.
+    own = [f for f in outside if Path(f.filename).parent == Path(outside[0].filename).parent]
     place = f"{own[-1].filename}, line {own[-1].lineno}: " if own else ""
     return f"{place}{type(error).__name__}: {error}"

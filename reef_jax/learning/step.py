@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
 from reef_jax.core.records import Metrics
+from reef_jax.model.cpu_heap import cpu_heap
 from reef_jax.model.policy import Weights
 
 # (parameters, frozen weights, microbatch) -> (its share of the loss, statistics to add up)
@@ -79,6 +80,7 @@ class Step:
         gradient, parts = self._zeros(state.params), []
         for microbatch in microbatches:
             gradient, sums = self._accumulate(gradient, state.params, frozen, microbatch)
+            cpu_heap.release_surplus(after=sums)
             parts.append(sums)
         if not parts:  # Momentum and weight decay would move the weights even with no gradient.
             return state, {"loss": 0.0, "grad_norm": 0.0, "applied": 0.0}
