@@ -130,7 +130,7 @@ class Layers(Part):
             if self.is_initializing():
                 x, entry = Layer(self.settings, name=str(index))(x, rotation, attend, entry)
             else:
-                params = self.get_variable("params", str(index))
+                params: Any = self.get_variable("params", str(index))
                 x, entry = _apply_layer(self.settings, params, x, rotation, attend, entry)
             updated.append(entry)
         return x, updated
