@@ -7,6 +7,8 @@ def get_config() -> ConfigDict:
     """Locked, so that a misspelt key in a variant fails on the line that sets it."""
     config = ConfigDict()
     config.seed = 0
+    config.recipe = "grpo"  # grpo trains under `run`, openclaw under `serve`; none only serves.
+    config.experiment = ""  # homework makes `run` send that experiment to its own server.
     config.steps = 100  # The one key that may change, upwards, when a run is resumed.
     config.reward = "math"  # math, math_verify, random, or module:function.
 
@@ -106,6 +108,80 @@ def get_config() -> ConfigDict:
     checkpoint.keep = 2
 
     release = config.release = ConfigDict()
-    release.every = 0  # In steps, besides the start and the end. Releases are never deleted.
+    release.every = 0  # In steps, besides the start and the end. Under `serve`, every update.
+    release.keep = 0  # Under `serve`, only so many of the newest keep their tensors. 0 is all.
 
+    _add_serving(config)
+    _add_online_learning(config)
     return config.lock()
+
+
+def _add_serving(config: ConfigDict) -> None:
+    server = config.server = ConfigDict()
+    server.host = "127.0.0.1"  # Any but a loopback address needs a token in $REEF_TOKEN.
+    server.port = 8900  # 0 takes a free one.
+    server.slots = 16  # Replies decoded at a time, and conversations kept in the cache.
+    server.context = 4096  # Tokens of a prompt and its reply, if the model has so many.
+    server.prefill_tokens = 128  # Of a prompt, computed between two chunks of decoding.
+    server.max_requests = 256  # Running and waiting together.
+    server.max_body_bytes = 64 << 20
+    server.max_scenarios = 32
+    server.create_scenarios = True  # Whether a chat or a report may name a new scenario.
+
+    endpoint = config.endpoint = ConfigDict()
+    endpoint.url = ""  # An OpenAI-compatible server to proxy and record, in place of model.name.
+    endpoint.model = ""  # The name to ask it for. Empty passes on the client's.
+    endpoint.key_variable = ""  # The environment variable that holds its key.
+    endpoint.timeout = 600.0  # Seconds of silence.
+
+    records = config.records = ConfigDict()
+    records.keep_days = 0.0  # The content of older records is deleted. 0 keeps it for ever.
+
+    harness = config.harness = ConfigDict()
+    harness.folder = ""  # Text files that a new scenario delivers at /reef/harness.
+
+
+def _add_online_learning(config: ConfigDict) -> None:
+    online = config.online = ConfigDict()
+    online.batch_size = 16  # Judged turns for each update.
+    online.max_staleness = 0  # Releases that may have been served since a turn was sampled.
+    online.session_ttl = 900.0  # Seconds that a turn waits for the message after it.
+    online.max_sessions = 4096  # Turns that may wait, in each scenario.
+
+    judge = config.judge = ConfigDict()
+    judge.mode = "labels"  # labels compares the logits of Yes and No; votes has it write.
+    judge.examples = ""  # For labels: lines of {"text", "reward"}. Empty takes the built-in ones.
+    judge.shown = 6  # So many examples go in the prompt. The others fit the threshold.
+    judge.margin = 0.1  # Neutral within this of the threshold, where typical scores are 1 and -1.
+    judge.votes = 3  # Samples of each question, for votes and for hints.
+    judge.hints = 0  # The most hints to keep for a turn. 0 asks for none.
+    judge.temperature = 0.6
+    judge.max_new_tokens = 512
+    judge.timeout = 120.0  # Seconds for one round of votes.
+    judge.url = ""  # An OpenAI-compatible server that votes and hints, in place of the base model.
+    judge.model = ""
+    judge.key_variable = ""
+
+    openclaw = config.openclaw = ConfigDict()
+    openclaw.reward_weight = 1.0
+    openclaw.teacher_weight = 1.0  # 0 learns from the rewards alone.
+    openclaw.teaching = "topk"  # topk, or token to teach through the sampled token only.
+    openclaw.top_k = 4
+    openclaw.diff_clip = 1.0
+    openclaw.selection = "sequence_optimal"  # Of the teacher; or token_optimal, or shortest.
+    openclaw.subset = "student"  # The policy's top K, or their overlap with the teacher's.
+
+    gate = config.gate = ConfigDict()  # It scores an update on the held-out tasks.
+    gate.policy = "always"  # Or net_win, mean, no_regression, floor, paired or sequential.
+    gate.margin = 0.0  # What net_win or mean must exceed. Below 0 it lets ties through.
+    gate.floor = 1.0
+    gate.alpha = 0.05  # For paired and sequential.
+    gate.faults = "drop"  # An unscored reply drops its pair; with lose, it loses.
+    gate.baseline = "head"  # first stops small losses from adding up.
+
+    homework = config.homework = ConfigDict()  # `steps` counts its sessions.
+    homework.problems = "reference"  # reef's 72 rows of GSM8K's test split, or in_order.
+    homework.max_replies = 8  # In a session. The student still reacts to the last.
+    homework.student_url = ""  # An OpenAI-compatible server. Empty takes the scripted student.
+    homework.student_model = ""
+    homework.student_key_variable = ""

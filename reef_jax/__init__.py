@@ -7,7 +7,7 @@ package does not import JAX.
 import os
 from typing import TYPE_CHECKING, Any
 
-from reef_jax.core.config import load_config
+from reef_jax.core.config import load_config, with_defaults
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Task
 from reef_jax.tasks.rewards import math_reward
@@ -21,6 +21,10 @@ __all__ = ["RunError", "Task", "UserError", "load_config", "math_reward", "run"]
 
 def run(config: "ConfigDict", workdir: str | os.PathLike[str]) -> dict[str, Any]:
     """Runs or resumes `config` in `workdir`, and returns what it writes to `summary.json`."""
-    from reef_jax import assembly
+    if with_defaults(config).experiment:
+        from reef_jax.experiments.homework import experiment
 
-    return assembly.run(config, workdir)
+        return experiment.run(config, workdir)
+    from reef_jax.assembly import training
+
+    return training.run(config, workdir)

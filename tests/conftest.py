@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 import tempfile
 from collections import namedtuple
@@ -22,7 +23,7 @@ import jax
 import pytest
 import tiny
 
-from reef_jax import assembly
+from reef_jax.assembly import models
 from reef_jax.cli.main import main
 from reef_jax.model.sharding import make_mesh
 
@@ -37,9 +38,7 @@ Result = namedtuple("Result", "code out err")
 def one_device():
     """Models use one device, unless a test asks for CPU devices through `use_devices`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            assembly, "make_mesh", functools.partial(make_mesh, devices=jax.devices()[:1])
-        )
+        patch.setattr(models, "make_mesh", functools.partial(make_mesh, devices=jax.devices()[:1]))
         yield
 
 
@@ -47,7 +46,7 @@ def one_device():
 def use_devices(monkeypatch):
     def use(count):
         devices = jax.devices("cpu")[:count]
-        monkeypatch.setattr(assembly, "make_mesh", functools.partial(make_mesh, devices=devices))
+        monkeypatch.setattr(models, "make_mesh", functools.partial(make_mesh, devices=devices))
 
     return use
 
@@ -67,6 +66,7 @@ def cli(capsys):
     def run(*arguments):
         capsys.readouterr()
         code = main([str(argument) for argument in arguments])
+        logging.getLogger("reef_jax").handlers = []  # They write to this test's own stream.
         return Result(code, *capsys.readouterr())
 
     return run

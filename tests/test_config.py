@@ -6,13 +6,13 @@ import pytest
 import reef_jax
 from reef_jax import UserError, load_config
 from reef_jax.core.config import differences, flatten, shipped_names
-from reef_jax.core.config_checks import check_training_config
+from reef_jax.core.config_checks import check_serving_config, check_training_config
 
 
 @pytest.mark.parametrize("name", shipped_names())
 def test_every_shipped_config_loads_passes_the_checks_and_is_locked(name):
     config = load_config(name)
-    check_training_config(config)
+    (check_training_config if config.recipe == "grpo" else check_serving_config)(config)
     with pytest.raises(AttributeError):
         config.loss.kl_coeff = 0
 
@@ -75,7 +75,7 @@ def test_a_mistake_in_a_users_file_is_located(tmp_path, line, message):
         ("optimizer.learning_rat", "optimizer.learning_rate"),
         ("optimiser.learning_rate", "optimizer.learning_rate"),
         ("learning_rate", "optimizer.learning_rate"),
-        ("rollout.temperature", "eval.temperature or sampling.temperature"),
+        ("rollout.temperature", "eval.temperature or judge.temperature or sampling.temperature"),
         ("step", "steps"),
     ],
 )

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import tiny
 
-from reef_jax import Task, assembly
+from reef_jax import Task
+from reef_jax.assembly import models
 from reef_jax.core.records import Prompt
 from reef_jax.tasks.prompts import deal
 from reef_jax.tasks.rewards import Reward, load_reward
@@ -127,11 +128,11 @@ def test_a_tiny_model_learns_to_copy_a_digit_but_not_from_shuffled_rewards(tmp_p
     settings = {"rollout.prompts": 16, "rollout.group_size": 16, "sampling.max_new_tokens": 1}
     settings |= {"optimizer.learning_rate": 3e-3, "sampling.slots": 256, "loss.kl_coef": 0.0}
     config = tiny.config_for(folder, settings | {"train.min_row_tokens": 320})
-    model = assembly.open_model(config, None)
+    model = models.open_model(config, None)
     rollouts = Rollouts(model.sampler, load_reward("math"))
     evaluate = Evaluator(config, model.prompts(tasks[:48]), rollouts)
     base = model.load_base(np.float32)
-    learner, params = assembly.make_learner(config, model.policy, base)
+    learner, params = models.make_learner(config, model.policy, base)
 
     def accuracy_after_training(seed, shuffled):
         config.seed, config.rollout.shuffle_rewards = seed, shuffled

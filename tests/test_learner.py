@@ -7,7 +7,7 @@ import optax
 import pytest
 import tiny
 
-from reef_jax import assembly
+from reef_jax.assembly import models
 from reef_jax.core.records import Sample
 from reef_jax.learning import learner as learning
 from reef_jax.learning.batches import Packing, pack
@@ -21,9 +21,9 @@ UNEVEN += [tiny.sample(1, 8, 1, 3.0), tiny.sample(1, 8, 9, -0.5)]
 
 def start(folder, overrides):
     config = tiny.config_for(folder, overrides)
-    model = assembly.open_model(config, assembly.configured_lora(config))
-    base = model.load_base(assembly.base_dtype(model.policy))
-    learner, params = assembly.make_learner(config, model.policy, base)
+    model = models.open_model(config, models.configured_lora(config))
+    base = model.load_base(models.base_dtype(model.policy))
+    learner, params = models.make_learner(config, model.policy, base)
     return model, learner, learner.init(params)
 
 
@@ -154,7 +154,7 @@ def test_each_log_prob_and_entropy_comes_from_the_logits_one_position_earlier(op
     model, weights = opened
     sample = Sample(0, (10, 11), (20, 21, 22), (0.0,) * 3, 0.5, 1.0)
     [batch] = pack([sample], Packing(1, 6, 6), "token_sum", norm=3)
-    logp, entropy = score(model.policy, weights, batch, chunk=2)
+    logp, entropy, *_ = score(model.policy, weights, batch, chunk=2)
     logits = tiny.plain_logits(model.policy, weights, (10, 11, 20, 21))[:, : tiny.TOKENS]
     table = np.asarray(jax.nn.log_softmax(logits / 0.5))
     np.testing.assert_allclose(
@@ -165,7 +165,7 @@ def test_each_log_prob_and_entropy_comes_from_the_logits_one_position_earlier(op
 
 def test_the_backward_pass_never_holds_all_the_logits(folder, opened):
     architecture = dataclasses.replace(opened[0].policy.settings.architecture, vocabulary=152_000)
-    policy = assembly.make_policy(tiny.config_for(folder), architecture, 152_000, None)
+    policy = models.make_policy(tiny.config_for(folder), architecture, 152_000, None)
     weights = {k: jax.ShapeDtypeStruct(s.shape, jnp.float32) for k, s in policy.tensors.items()}
     samples = [tiny.sample(at // 8, 8, 255, at) for at in range(64)]
     [batch] = pack(samples, Packing(8, 2048, 2048), "seq_mean", norm=255)

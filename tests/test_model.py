@@ -10,7 +10,8 @@ import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reef_jax import UserError, assembly
+from reef_jax import UserError
+from reef_jax.assembly import models
 from reef_jax.model.attention import Layout, packed_attention
 from reef_jax.model.known_shapes import known_shape
 from reef_jax.model.matmul import project
@@ -149,7 +150,7 @@ def test_bfloat16_compute_stays_near_float32_and_gives_float32_logits(folder):
     [("HuggingFaceTB/SmolLM2-135M-Instruct", 134_515_008), ("Qwen/Qwen3-4B", 4_022_468_096)],
 )
 def test_a_shipped_shape_has_the_models_parameter_count(folder, name, parameters):
-    policy = assembly.make_policy(tiny.config_for(folder), known_shape(name), 1, None)
+    policy = models.make_policy(tiny.config_for(folder), known_shape(name), 1, None)
     assert sum(np.prod(spec.shape) for spec in policy.tensors.values()) == parameters
 
 

@@ -9,8 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from reef_jax.learning import advantages, losses
+from reef_jax.core.endpoint import Scores
+from reef_jax.experiments.homework import grading
+from reef_jax.judging import votes as voting
+from reef_jax.learning import advantages, distillation, losses
 from reef_jax.learning.batches import sample_weights
+from reef_jax.learning.scoring import read_logits
 
 DEFAULT = Path(__file__).parent / "data" / "weight-recipes.json"
 VECTORS = json.loads(Path(os.environ.get("REEF_SPEC_VECTORS") or DEFAULT).read_text())
@@ -57,9 +61,103 @@ def clipped_loss(logp, mask, aggregation, ratio, eps_low, eps_high, norm=0, **re
     return {"loss": loss, "grad_logp": gradient, "clip_fraction": fraction}
 
 
+def majority_vote(votes):
+    return {"rewards": list(map(voting.majority_vote, votes))}
+
+
+def hint_candidates(votes, max_candidates):
+    pairs = [(vote["decision"], vote["hint"]) for vote in votes]
+    return {"hints": list(voting.hint_candidates(pairs, max_candidates))}
+
+
+def seq_mean(mask):
+    return mask * sample_weights(mask.sum(axis=1), "seq_mean", norm=0)[:, None]
+
+
+def topk_select_loss(student_logits, teacher_logits, tokens, rewards, mask, k, temperature, **rest):
+    w_rl, w_opd = rest.pop("w_rl"), rest.pop("w_opd")
+    mask, tokens, logits = np.array(mask, bool), np.array(tokens), jnp.array(student_logits, float)
+
+    def read(logits, targets, ids):
+        return read_logits(jnp.array(logits, float), targets, jnp.array(temperature), ids, k)
+
+    def scores(scored, kept):
+        return Scores(*(np.asarray(getattr(scored, name))[kept] for name in Scores._fields))
+
+    own = read(logits, tokens, tokens[..., None])
+    selected, pushes = np.zeros(mask.shape, int), np.zeros((*mask.shape, k))
+    for row, candidates in enumerate(teacher_logits):
+        teachers = [
+            scores(read(each, tokens[row], own.top_ids[row]), mask[row]) for each in candidates
+        ]
+        chosen = distillation.select_topk(scores(own, (row, mask[row])), teachers, **rest)
+        selected[row, mask[row]], pushes[row, mask[row]] = chosen
+
+    def loss(logits):
+        scored = read(logits, tokens, own.top_ids)
+        rl, _ = losses.policy_loss(
+            scored.logp,
+            old_logp=own.logp,
+            behaviour_logp=own.logp,
+            ref_logp=None,
+            advantages=np.array(rewards, float)[:, None],
+            weights=seq_mean(mask),
+            mask=mask,
+            segments=np.ones(mask.shape, np.int32),
+            settings=losses.LossSettings(),
+        )
+        opd = losses.topk_loss(scored.at_ids, pushes, seq_mean(mask))
+        return w_rl * rl + w_opd * opd, {"rl_loss": rl, "opd_loss": opd}
+
+    (total, parts), gradient = jax.value_and_grad(loss, has_aux=True)(logits)
+    found = {"topk_ids": own.top_ids, "selected": selected, "topk_advantages": pushes}
+    return found | parts | {"loss": total, "grad_logits": gradient}
+
+
+def combined_token_loss(teacher_logp, rewards, w_rl, w_opd, **rest):
+    combined = np.array(rest["mask"]) * distillation.token_advantages(
+        w_rl * np.array(rewards)[:, None],
+        np.array(teacher_logp),
+        np.array(rest["old_logp"]),
+        teacher_weight=w_opd,
+    )
+    rest |= {"advantages": combined, "aggregation": "seq_mean", "ratio": "clip"}
+    return {"advantages": combined} | clipped_loss(**rest)
+
+
+def topk_reverse_kl(student_logits, teacher_ids, teacher_logp, mask):
+    mask, ids = np.array(mask, bool), np.array(teacher_ids)
+
+    def loss(logits):
+        logp = read_logits(logits, ids[..., 0], jnp.ones(mask.shape), ids, 0).at_ids
+        kl = mask * losses.topk_reverse_kl(logp, jnp.array(teacher_logp, float))
+        return jnp.sum(seq_mean(mask) * kl), kl
+
+    (total, kl), gradient = jax.value_and_grad(loss, has_aux=True)(jnp.array(student_logits, float))
+    return {"kl": kl, "loss": total, "grad_logits": gradient}
+
+
+def homework_verdict(reply, gold):
+    graded = grading.grade(reply, gold)
+    return vars(graded) | {"passed": graded.passed, "passed_lenient": graded.passed_lenient}
+
+
+def homework_curve(passed, bold, bullet, numbered):
+    return {
+        "pass_rate": grading.rolling_rate(passed),
+        "bold_rate": grading.rolling_rate(bold),
+        "list_rate": grading.rolling_rate(np.logical_or(bullet, numbered)),
+        "adaptation_session": grading.adaptation_session(passed),
+    }
+
+
 FORMULAS = {
     formula.__name__: formula
-    for formula in (group_advantages, overlong_penalty, k3_kl, tis_weights, clipped_loss)
+    for formula in (
+        *(group_advantages, overlong_penalty, k3_kl, tis_weights, clipped_loss),
+        *(majority_vote, hint_candidates, topk_select_loss, combined_token_loss, topk_reverse_kl),
+        *(homework_verdict, homework_curve),
+    )
 }
 
 
@@ -71,6 +169,9 @@ def test_formula_gives_the_expected_values(case, precision):
     with jax.enable_x64(precision == "float64"):
         got = FORMULAS[case["fn"]](**case["inputs"])
     for key, expected in case["expected"].items():
+        if np.asarray(expected).dtype.kind != "f":
+            assert np.asarray(got[key]).tolist() == expected, key
+            continue
         values = np.asarray(got[key], np.float64)
         np.testing.assert_allclose(values, expected, **VECTORS["tolerance"][precision], err_msg=key)
 

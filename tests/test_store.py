@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -22,7 +22,6 @@ def log_steps(run, after, steps):
     log = MetricsLog(run.metrics_file, run.tensorboard, resume_after=after)
     for step in steps:
         log.write_step(step, {"loss": step / 2})
-    log.close()
 
 
 @given(checkpoint=st.integers(0, 5), lost_bytes=st.integers(0, 200))
@@ -52,7 +51,10 @@ def test_tensorboard_shows_a_retaken_step_once(tmp_path):
 @given(st.lists(st.none() | st.integers(0, 20), max_size=12))
 @settings(max_examples=30)
 def test_history_only_grows_and_each_release_names_its_parent(tmp_path_factory, actions):
-    history = RunDirectory(tmp_path_factory.mktemp("run")).releases()
+    run = RunDirectory(tmp_path_factory.mktemp("run"))
+    history = run.releases()
+    for name in ("start", *map(str, range(len(actions)))):
+        (run.weights / name).mkdir(parents=True)
     expected = [history.publish("creation", 0, weights("start"))]
     for step, target in enumerate(actions):
         if target is None:
@@ -66,9 +68,17 @@ def test_history_only_grows_and_each_release_names_its_parent(tmp_path_factory, 
     assert [release.parent for release in expected] == [None] + [r.id for r in expected[:-1]]
 
 
-def test_a_scenarios_name_cannot_be_a_path(tmp_path):
-    with pytest.raises(UserError, match="scenario"):
-        RunDirectory(tmp_path).releases("../elsewhere")
+@given(st.sets(st.text(min_size=1).filter(lambda name: name.isprintable() and name.strip())))
+@example({"../elsewhere", "/", ".", "a/b c", "Team", "team", "é" * 256})
+@settings(max_examples=20)
+def test_any_name_is_a_scenario_of_its_own_and_never_a_path(tmp_path_factory, names):
+    run = RunDirectory(tmp_path_factory.mktemp("run"))
+    for name in names:
+        run.releases(name).publish("creation", 0, weights("start"))
+    assert run.scenario_names() == sorted(names)
+    folders = [path.parent for path in run.path.parent.rglob(f"{run.path.name}/**/*.json")]
+    assert len({folder.name.lower() for folder in folders}) == len(names)
+    assert all(folder.parent == run.path / "releases" for folder in folders)
 
 
 def edit_config_file(run, change):

@@ -6,9 +6,11 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
+from tokenizers.models import BPE
 
-from reef_jax import assembly, load_config
+from reef_jax import load_config
+from reef_jax.assembly import models
 from reef_jax.core.config import differences
 from reef_jax.core.records import Request, Sample, SamplingSettings
 from reef_jax.model.attention import Layout, packed_attention
@@ -38,7 +40,7 @@ CONFIG = {
 def write_tokenizer(folder, template=TEMPLATE, alphabet=None):
     special = ["<s>", "</s>", "<end>"]
     pieces = [*special, *(alphabet or sorted(pre_tokenizers.ByteLevel.alphabet())), "ab"]
-    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, [("a", "b")]))
+    tokenizer = Tokenizer(BPE({piece: at for at, piece in enumerate(pieces)}, [("a", "b")]))
     tokenizer.add_special_tokens(special)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -104,7 +106,7 @@ def config_for(folder, overrides=None):
 
 
 def open_model(folder, overrides=None):
-    return assembly.open_for_sampling(config_for(folder, overrides))
+    return models.open_for_sampling(config_for(folder, overrides))
 
 
 def plain_logits(policy, weights, ids):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from reef_jax import assembly
+from reef_jax.assembly import models
 from reef_jax.core.config import with_overrides
 from reef_jax.core.config_checks import check_training_config
 from reef_jax.core.records import Prompt, Task
@@ -38,22 +38,22 @@ def measure(
     config = with_overrides(config, full_length)
     check_training_config(config)
     started = time.perf_counter()
-    lora = assembly.configured_lora(config)
+    lora = models.configured_lora(config)
     if random_weights:
         architecture = known_shape(config.model.name)
-        policy = assembly.make_policy(config, architecture, architecture.vocabulary, lora)
+        policy = models.make_policy(config, architecture, architecture.vocabulary, lora)
         sampler = Sampler(policy, (0,), str, config.sampling.slots)
-        base = random_base(policy, config.seed, assembly.base_dtype(policy))
+        base = random_base(policy, config.seed, models.base_dtype(policy))
     else:
-        model = assembly.open_model(config, lora)
+        model = models.open_model(config, lora)
         policy, sampler = model.policy, model.sampler
-        base = model.load_base(assembly.base_dtype(policy))
+        base = model.load_base(models.base_dtype(policy))
     if tasks:
         prompts = model.prompts(read_tasks(Source(tasks), config.rollout.prompts))
     else:
         prompts = _random_prompts(config.rollout.prompts, prompt_tokens, policy.usable_ids)
     recipe = Grpo(config, prompts, Rollouts(sampler, load_reward("random")))
-    learner, params = assembly.make_learner(config, policy, base)
+    learner, params = models.make_learner(config, policy, base)
     state, cursor, history = learner.init(params), 0, []
     del base, params
     loaded = time.perf_counter()

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from reef_jax.checkpoints.release_tensors import open_release, open_stored
+from reef_jax.checkpoints.release_tensors import open_trained
 from reef_jax.core.errors import UserError
-from reef_jax.core.releases import Release, ReleaseWeights
-from reef_jax.model.tensor_files import TensorFolder
+from reef_jax.core.releases import Release
 
 VERDICTS = {
     (False, False): "nothing",
@@ -39,6 +39,11 @@ class Audit:
     files: list[str]
     tensors: list[TensorChange]
 
+    def summary(self) -> dict[str, Any]:
+        """Its entries in `summary.json`."""
+        names = ("verdict", "parameters_total", "parameters_moved")
+        return {name: getattr(self, name) for name in names} | {"audit": self.headline()}
+
     def headline(self) -> str:
         moved = sum(change.moved > 0 for change in self.tensors)
         frozen = self.parameters_frozen
@@ -54,7 +59,7 @@ def audit(root: Path, before: Release, after: Release) -> Audit:
     old, new = before.weights, after.weights
     if (old.base.content_hash, old.lora) != (new.base.content_hash, new.lora):
         raise UserError(f"Releases {before.id} and {after.id} have different bases or adapters.")
-    old_tensors, new_tensors = _trained_tensors(root, old), _trained_tensors(root, new)
+    old_tensors, new_tensors = open_trained(root, old), open_trained(root, new)
     changes = [
         _compare(name, old_tensors.read(name), new_tensors.read(name))
         for name in sorted(old_tensors.shapes.keys() & new_tensors.shapes.keys())
@@ -73,13 +78,6 @@ def audit(root: Path, before: Release, after: Release) -> Audit:
         files=files,
         tensors=changes,
     )
-
-
-def _trained_tensors(root: Path, weights: ReleaseWeights) -> TensorFolder:
-    """An adapter is audited without its base model, which need not be on this machine."""
-    if weights.tensors_hash:
-        return open_stored(root, weights.tensors_hash)
-    return open_release(root, weights).model
 
 
 def _compare(name: str, old: np.ndarray, new: np.ndarray) -> TensorChange:

@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from safetensors import SafetensorError
+
 from reef_jax.core.errors import UserError
 from reef_jax.core.releases import BaseModel, ReleaseWeights
 from reef_jax.model.hub import find_model
@@ -22,7 +24,10 @@ def store_tensors(root: Path, tensors: NamedTensors) -> str:
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:
-        write_tensors(staging, tensors)
+        try:
+            write_tensors(staging, tensors)
+        except SafetensorError as error:  # Its own type, even for a full disk.
+            raise OSError(f"Cannot write to {root}: {error}") from error
         for path in staging.iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
@@ -35,10 +40,14 @@ def store_tensors(root: Path, tensors: NamedTensors) -> str:
 
 
 def open_stored(root: Path, content_hash: str) -> TensorFolder:
+    if not (root / content_hash).is_dir():
+        raise UserError(f"The tensors {root / content_hash} are gone; see release.keep.")
     return _verified(TensorFolder(root / content_hash), content_hash)
 
 
 def open_base(base: BaseModel) -> TensorFolder:
+    if not base.content_hash:
+        raise UserError("This run's model is behind a URL, so its weights cannot be inspected.")
     return _verified(TensorFolder(find_model(base.name, base.revision).path), base.content_hash)
 
 
@@ -47,6 +56,13 @@ def open_release(root: Path, weights: ReleaseWeights) -> ReleaseTensors:
     if weights.lora:
         return ReleaseTensors(open_base(weights.base), stored)
     return ReleaseTensors(stored or open_base(weights.base), None)
+
+
+def open_trained(root: Path, weights: ReleaseWeights) -> TensorFolder:
+    """An adapter opens without its base model, which need not be on this machine."""
+    if weights.tensors_hash:
+        return open_stored(root, weights.tensors_hash)
+    return open_base(weights.base)
 
 
 def _verified(tensors: TensorFolder, content_hash: str) -> TensorFolder:

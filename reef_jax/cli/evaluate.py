@@ -27,9 +27,9 @@ def evaluate(options: argparse.Namespace) -> None:
         config = with_overrides(RunDirectory.existing(options.workdir).config(), options.overrides)
     else:
         raise UserError("Give --config, or --workdir to use that run's config.")
-    from reef_jax import assembly
+    from reef_jax.assembly import training
 
-    report = assembly.evaluate(config, options.workdir, release).report()
+    report = training.evaluate(config, options.workdir, release).report()
     if options.json:
         print(json.dumps(report))
         return

@@ -66,6 +66,8 @@ def releases(options: argparse.Namespace) -> None:
             f"{release.id:<14}{release.operation:<10}step {release.step}"
             + (f"  accuracy {accuracy:.3f}" if accuracy is not None else "")
             + (f"  from {source}" if source else "")
+            + (f"  {len(release.receipts)} receipts" if release.receipts else "")
+            + ("  (pending)" if release.pending else "")
             + ("  (head)" if release == head else "")
         )
 

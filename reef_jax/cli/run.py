@@ -19,7 +19,9 @@ def add_commands(commands: Commands) -> None:
 def run(options: argparse.Namespace) -> None:
     """Train with a config. The same command resumes the run."""
     summary = reef_jax.run(reef_jax.load_config(options.config, options.overrides), options.workdir)
-    if summary["eval_size"]:
+    if "list_rate_last_20" in summary:
+        print(_homework(summary))
+    elif summary["eval_size"]:
         print(f"On {summary['eval_size']} held-out tasks, with 95% intervals:")
         print(_before_and_after("Accuracy", "eval", summary))
         if "anywhere_before" in summary:
@@ -29,6 +31,15 @@ def run(options: argparse.Namespace) -> None:
         print(_plain_change("Share of replies cut off", "truncated", summary))
     print(summary["audit"])
     print(f"Curves: tensorboard --logdir {shlex.quote(str(Path(options.workdir, 'tensorboard')))}")
+
+
+def _homework(summary: dict[str, Any]) -> str:
+    lines = [f"{'Of ' + str(summary['sessions']) + ' first replies':<26}first 20  last 20"]
+    for name in (key.removesuffix("_last_20") for key in summary if key.endswith("_last_20")):
+        first, last = summary[f"{name}_first_20"], summary[f"{name}_last_20"]
+        lines.append(f"  {name:<24}{first:<10.3g}{last:.3g}")
+    names = ("adaptation_session", "judge_agreement")
+    return "\n".join([*lines, *(f"  {name:<24}{summary[name]}" for name in names)])
 
 
 def _before_and_after(label: str, prefix: str, summary: dict[str, Any]) -> str:

@@ -14,6 +14,7 @@ from reef_jax.store.run_directory import RunDirectory
 from reef_jax.tasks.prompts import conversation
 
 SAMPLING_FLAGS = ("temperature", "max_new_tokens", "min_new_tokens", "top_k", "top_p")
+PRINTED = ("token_ids", "logprobs", "text", "finish_reason")
 ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -43,10 +44,10 @@ def sample(options: argparse.Namespace) -> None:
         chats = [(origin, _messages(origin, row)) for origin, row in rows]
     if not chats:
         raise UserError(f"{options.prompts} holds no prompts.")
-    from reef_jax import assembly
+    from reef_jax.assembly import models
     from reef_jax.weight_loop.rollouts import sampling_settings
 
-    model, weights = assembly.open_for_sampling(config, options.workdir, release)
+    model, weights = models.open_for_sampling(config, options.workdir, release)
     settings, requests = sampling_settings(config.sampling), []
     for line, (origin, messages) in enumerate(chats):
         try:
@@ -56,7 +57,8 @@ def sample(options: argparse.Namespace) -> None:
             raise UserError(f"{origin}: {error}") from error
         requests.append(Request(ids, settings, (config.seed, Stream.SAMPLE_COMMAND, line)))
     for request, reply in zip(requests, model.sampler.generate(weights, requests), strict=True):
-        print(json.dumps({"prompt_ids": request.prompt_ids, **vars(reply)}))
+        printed = {name: getattr(reply, name) for name in PRINTED}
+        print(json.dumps({"prompt_ids": request.prompt_ids, **printed}))
 
 
 def _config(options: argparse.Namespace) -> Any:

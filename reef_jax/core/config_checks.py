@@ -9,6 +9,16 @@ from reef_jax.core.errors import UserError, suggestion
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 CHOICES = {
+    "recipe": ("grpo", "openclaw", "none"),
+    "experiment": ("", "homework"),
+    "judge.mode": ("labels", "votes"),
+    "openclaw.teaching": ("topk", "token"),
+    "openclaw.selection": ("sequence_optimal", "token_optimal", "shortest"),
+    "openclaw.subset": ("student", "overlap"),
+    "gate.policy": ("always", "net_win", "mean", "no_regression", "floor", "paired", "sequential"),
+    "gate.faults": ("drop", "lose"),
+    "gate.baseline": ("head", "first"),
+    "homework.problems": ("reference", "in_order"),
     "model.dtype": ("auto", "float32", "bfloat16"),
     "data.thinking": ("auto", "on", "off"),
     "loss.aggregation": ("seq_mean", "token_mean", "fixed_norm", "token_sum"),
@@ -31,8 +41,31 @@ POSITIVE = (
     "train.logit_chunk",
     "eval.samples",
     "checkpoint.keep",
+    "server.slots",
+    "server.context",
+    "server.prefill_tokens",
+    "server.max_requests",
+    "server.max_body_bytes",
+    "server.max_scenarios",
+    "endpoint.timeout",
+    "online.batch_size",
+    "online.session_ttl",
+    "online.max_sessions",
+    "judge.votes",
+    "judge.max_new_tokens",
+    "judge.timeout",
+    "openclaw.top_k",
+    "gate.alpha",
+    "homework.max_replies",
 )
-MAY_BE_NEGATIVE = ("mesh.data", "mesh.fsdp", "mesh.tensor", "eval.pass_reward")
+MAY_BE_NEGATIVE = (
+    "mesh.data",
+    "mesh.fsdp",
+    "mesh.tensor",
+    "eval.pass_reward",
+    "gate.margin",
+    "gate.floor",
+)
 # Each left side may not exceed its right side.
 ORDERED = (
     ("sampling.min_new_tokens", "sampling.max_new_tokens"),
@@ -69,6 +102,11 @@ def check_config(config: ConfigDict) -> None:
 
 def check_training_config(config: ConfigDict) -> None:
     check_config(config)
+    if config.recipe != "grpo" or config.endpoint.url:
+        named = "endpoint.url" if config.endpoint.url else f"recipe={config.recipe}"
+        raise UserError(f"A config with {named} is for `reef-jax serve`.")
+    if config.gate.policy != "always":
+        raise UserError("gate.policy judges the updates of `reef-jax serve`. GRPO has no gate.")
     if config.rollout.group_size < 2:
         raise UserError(
             f"rollout.group_size={config.rollout.group_size}, but GRPO compares the replies to a "
@@ -79,6 +117,31 @@ def check_training_config(config: ConfigDict) -> None:
             "sampling.temperature=0 makes all replies to a prompt equal, so GRPO has nothing to "
             "compare. Use a positive temperature; eval.temperature sets greedy evaluation."
         )
+    _check_update(config)
+
+
+def check_serving_config(config: ConfigDict) -> None:
+    check_config(config)
+    if config.recipe != "openclaw":
+        return
+    _check_update(config)
+    if config.endpoint.url:
+        raise UserError(
+            "recipe=openclaw trains local weights, and endpoint.url serves someone else's. Set "
+            "recipe=none to proxy and record."
+        )
+    if config.judge.url and config.judge.mode == "labels" and not config.judge.hints:
+        raise UserError("A judge.url can only vote and hint. Set judge.mode=votes or judge.hints.")
+    if config.train.epochs * config.train.minibatches > 1:
+        raise UserError(
+            "recipe=openclaw takes exactly one step on each batch. Set train.epochs and "
+            "train.minibatches to 1."
+        )
+    if config.gate.policy != "always" and not config.data.eval_size:
+        raise UserError(f"gate.policy={config.gate.policy} needs tasks, but data.eval_size is 0.")
+
+
+def _check_update(config: ConfigDict) -> None:
     if config.loss.tis_cap and config.loss.old_logp == "sampler":
         raise UserError(
             "loss.tis_cap and loss.old_logp=sampler both correct the gap between sampler and "

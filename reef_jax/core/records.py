@@ -4,8 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 Message = Mapping[str, Any]
 Metrics = dict[str, float]
+Alternatives = Sequence[tuple[int, float]]  # One position's (token, log-prob), likeliest first.
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class SamplingSettings:
     top_k: int = 0  # 0 is off.
     top_p: float = 1.0
     stop: tuple[str, ...] = ()
+    alternatives: int = 0  # How many of the likeliest tokens to record at each position.
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,9 @@ class Completion:
     logprobs: tuple[float, ...]
     text: str
     finish_reason: Literal["stop", "length"]
+    stop_string: str | None = None
+    alternatives: tuple[Alternatives, ...] = ()
+    cached_tokens: int = 0  # Of the prompt, whose keys and values an earlier request had left.
 
 
 @dataclass(frozen=True)
@@ -74,3 +81,5 @@ class Sample:
     temperature: float
     advantage: float | Sequence[float]  # For the whole completion, or for each token.
     loss_mask: bool | Sequence[bool] = True  # Likewise.
+    topk_ids: np.ndarray | None = None  # [tokens, k]: other tokens that a teacher pushes or pulls.
+    topk_advantages: np.ndarray | None = None

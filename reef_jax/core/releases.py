@@ -1,5 +1,7 @@
 """What a release names. `store.releases` keeps the history, `checkpoints` the tensors."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -13,8 +15,12 @@ class BaseModel:
 
     name: str  # A hub id or an absolute path.
     revision: str | None  # The hub commit.
-    content_hash: str
+    content_hash: str  # Empty for a model behind a URL.
     parameters: int
+
+    @property
+    def fingerprint(self) -> str:
+        return f"sha256 {self.content_hash[:16]}" if self.content_hash else "a model behind a URL"
 
 
 @dataclass(frozen=True)
@@ -43,3 +49,12 @@ class Release:
     recorded_at: float
     files: Mapping[str, str] = field(default_factory=dict)  # The harness tree: path to hash.
     evidence: Mapping[str, Any] = field(default_factory=dict)
+    scenario: str = DEFAULT_SCENARIO
+    version: int = 0  # How many heads came before it. A turn's staleness is counted in these.
+    receipts: tuple[str, ...] = ()  # The records that it was trained on.
+    pending: bool = False  # Held back by the gate: listed, but never the head.
+
+
+def content_id(weights: ReleaseWeights, files: Mapping[str, str]) -> str:
+    content = json.dumps([weights.base.content_hash, weights.tensors_hash, files], sort_keys=True)
+    return hashlib.sha256(content.encode()).hexdigest()

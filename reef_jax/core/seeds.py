@@ -11,3 +11,5 @@ class Stream(enum.IntEnum):
     EVALUATION = 3
     REWARD_SHUFFLE = 4
     SAMPLE_COMMAND = 5
+    SERVED = 6
+    HOMEWORK = 7

@@ -29,9 +29,12 @@ class Microbatch(struct.PyTreeNode):
     advantages: Float[Array, "rows time"]
     temperature: Float[Array, "rows time"]
     behaviour_logp: Float[Array, "rows time"]
+    owners: Int[Array, "rows time"]  # The sample's place in the list that was packed.
     span: int = struct.field(pytree_node=False)  # No prompt plus reply is longer.
     old_logp: Float[Array, "rows time"] | None = None
     ref_logp: Float[Array, "rows time"] | None = None
+    topk_ids: Int[Array, "rows time k"] | None = None
+    topk_advantages: Float[Array, "rows time k"] | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Packing:
 class _Member(NamedTuple):
     sample: Sample
     weight: float
+    owner: int
 
 
 _Block = list[_Member]  # Replies that share one copy of their prompt.
@@ -69,19 +73,23 @@ def pack(
     """Microbatches of one shape, on the host. There are none if no token is trained."""
     counts = np.array([np.broadcast_to(s.loss_mask, len(s.token_ids)).sum() for s in samples])
     groups: dict[tuple, _Block] = defaultdict(list)
-    for sample, weight in zip(samples, sample_weights(counts, aggregation, norm=norm), strict=True):
+    weights = sample_weights(counts, aggregation, norm=norm)
+    for owner, (sample, weight) in enumerate(zip(samples, weights, strict=True)):
         if weight:
-            groups[sample.group, sample.prompt_ids].append(_Member(sample, weight))
+            groups[sample.group, sample.prompt_ids].append(_Member(sample, weight, owner))
     if not groups:
         return []
     blocks = [part for group in groups.values() for part in _split(group, packing.max_row_tokens)]
     length = bucket(max(map(_tokens, blocks)), smallest=packing.min_row_tokens, per_doubling=4)
     longest = max(_tokens([member]) for block in blocks for member in block)
-    span = min(bucket(longest, smallest=SMALLEST_SPAN), length)
+    # A row that shares no prompt is little longer than its longest sample: spare it a compile.
+    is_shared = any(len(block) > 1 for block in blocks)
+    span = min(bucket(longest, smallest=SMALLEST_SPAN), length) if is_shared else length
+    top_k = max((s.topk_ids.shape[1] for s in samples if s.topk_ids is not None), default=0)
     rows = _fill_rows(blocks, length)
     rows += [[]] * (round_up(len(rows), packing.rows) - len(rows))
     return [
-        _microbatch(rows[start : start + packing.rows], length, span)
+        _microbatch(rows[start : start + packing.rows], length, span, top_k)
         for start in range(0, len(rows), packing.rows)
     ]
 
@@ -115,21 +123,27 @@ def _fill_rows(blocks: list[_Block], length: int) -> list[list[_Block]]:
     return rows
 
 
-def _microbatch(rows: list[list[_Block]], length: int, span: int) -> Microbatch:
+def _microbatch(rows: list[list[_Block]], length: int, span: int, top_k: int) -> Microbatch:
     shape = (len(rows), length)
     fields: dict[str, Any] = {"loss_mask": np.zeros(shape, bool)}
-    fields |= {name: np.zeros(shape, np.int32) for name in ("tokens", "targets", *Layout._fields)}
+    fields |= {
+        name: np.zeros(shape, np.int32) for name in ("tokens", "targets", "owners", *Layout._fields)
+    }
     fields |= {
         name: np.zeros(shape, np.float32)
         for name in ("loss_weights", "advantages", "behaviour_logp")
     }
     fields["temperature"] = np.ones(shape, np.float32)
+    if top_k:
+        fields["topk_ids"] = np.zeros((*shape, top_k), np.int32)
+        fields["topk_advantages"] = np.zeros((*shape, top_k), np.float32)
     for row, blocks in enumerate(rows):
         start = 0
         for segment in _segments(blocks):
             end = start + len(segment["tokens"])
             for name, values in segment.items():
-                fields[name][row, start:end] = values
+                if values is not None:
+                    fields[name][row, start:end] = values
             start = end
     layout = Layout(*(fields.pop(name) for name in Layout._fields))
     return Microbatch(layout=layout, span=span, **fields)
@@ -141,7 +155,7 @@ def _segments(blocks: list[_Block]) -> list[dict[str, Any]]:
         *prefix, opener = block[0].sample.prompt_ids
         prefix_id = len(segments) + 1
         segments.append({"tokens": prefix, "positions": range(len(prefix)), "segments": prefix_id})
-        for sample, weight in block:
+        for sample, weight, owner in block:
             segments.append(
                 {
                     "tokens": (opener, *sample.token_ids[:-1]),
@@ -154,6 +168,9 @@ def _segments(blocks: list[_Block]) -> list[dict[str, Any]]:
                     "advantages": sample.advantage,
                     "temperature": sample.temperature,
                     "behaviour_logp": sample.behaviour_logp,
+                    "owners": owner,
+                    "topk_ids": sample.topk_ids,
+                    "topk_advantages": sample.topk_advantages,
                 }
             )
     return segments

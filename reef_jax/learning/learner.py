@@ -1,46 +1,62 @@
 """Trains a policy on samples: packs them, adds the log-probs that the loss needs, and steps."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 from ml_collections import ConfigDict
 
 from reef_jax.core.records import Metrics, Sample
 from reef_jax.learning.batches import Microbatch, Packing, pack
-from reef_jax.learning.losses import LossSettings, log_ratio, policy_loss
+from reef_jax.learning.losses import LossSettings, log_ratio, policy_loss, topk_loss
 from reef_jax.learning.scoring import score
 from reef_jax.learning.step import Step, TrainState, make_optimizer
 from reef_jax.model.policy import Policy, Weights
+from reef_jax.model.runtime import Issue, issue_here
 from reef_jax.model.sharding import sharding_for, shards
 
 PER_TOKEN_METRICS = ("entropy", "kl", "clip_fraction", "logp_gap/mean", "logp_gap/ratio")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _logp(policy: Policy, chunk: int, weights: Weights, batch: Microbatch) -> jax.Array:
-    return score(policy, weights, batch, chunk=chunk)[0]
+    return score(policy, weights, batch, chunk=chunk).logp
+
+
+def packing_for(train: ConfigDict, policy: Policy) -> Packing:
+    rows = train.microbatch_rows * shards(policy.settings.mesh, "batch")
+    return Packing(rows, train.min_row_tokens, train.max_row_tokens)
+
+
+def row_sharding(policy: Policy, batch: Microbatch) -> NamedSharding:
+    return sharding_for(policy.settings.mesh, batch.tokens.shape, ("batch", None))
 
 
 class Learner:
     """With LoRA, the policy, the sampler and the reference all share the one copy of `base`."""
 
-    def __init__(self, config: ConfigDict, policy: Policy, base: Weights, params: Weights) -> None:
+    def __init__(
+        self,
+        config: ConfigDict,
+        policy: Policy,
+        base: Weights,
+        params: Weights,
+        issue: Issue = issue_here,
+    ) -> None:
         """`params` are the trained tensors as they start: an adapter, or `base` itself."""
-        self._config, self._policy = config, policy
-        loss, train = config.loss, config.train
+        self._config, self._policy, self._issue = config, policy, issue
+        loss = config.loss
         self._settings = LossSettings(
             loss.ratio, loss.clip_low, loss.clip_high, loss.kl_coef, loss.tis_cap
         )
-        rows = train.microbatch_rows * shards(policy.settings.mesh, "batch")
-        self._packing = Packing(rows, train.min_row_tokens, train.max_row_tokens)
+        self._packing = packing_for(config.train, policy)
         self._frozen = {name: tensor for name, tensor in base.items() if name not in params}
         self._reference = None
         if loss.kl_coef or loss.log_kl:
             self._reference = {name: w.astype(policy.settings.dtype) for name, w in base.items()}
-        self._step = Step(self._loss, make_optimizer(config.optimizer), params)
+        self._step = Step(self._loss, make_optimizer(config.optimizer), params, issue)
 
     def init(self, params: Weights) -> TrainState:
         return self._step.init(params)
@@ -71,14 +87,15 @@ class Learner:
         for batch in pack(
             samples, self._packing, config.loss.aggregation, norm=config.sampling.max_new_tokens
         ):
-            rows = sharding_for(policy.settings.mesh, batch.tokens.shape, ("batch", None))
+            rows = row_sharding(policy, batch)
             batch = jax.device_put(batch, rows)
             extra = {}
             # A single update starts from the weights that sampled, so it needs no second pass.
             if config.train.epochs * config.train.minibatches > 1:
-                extra["old_logp"] = _logp(policy, chunk, self.weights(state), batch)
+                extra["old_logp"] = self._issue(_logp, policy, chunk, self.weights(state), batch)
             if self._reference is not None:
-                extra["ref_logp"] = _logp(policy.without_adapter(), chunk, self._reference, batch)
+                base = policy.without_adapter()
+                extra["ref_logp"] = self._issue(_logp, base, chunk, self._reference, batch)
             prepared.append(batch.replace(**jax.device_put(extra, rows)))
         return prepared
 
@@ -86,7 +103,8 @@ class Learner:
         self, params: Weights, frozen: Weights, batch: Microbatch
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         chunk = self._config.train.logit_chunk
-        logp, entropy = score(self._policy, frozen | params, batch, chunk=chunk)
+        scored = score(self._policy, frozen | params, batch, chunk=chunk)
+        logp = scored.logp
         old_logp = jax.lax.stop_gradient(logp) if batch.old_logp is None else batch.old_logp
         loss, sums = policy_loss(
             logp,
@@ -99,10 +117,12 @@ class Learner:
             segments=batch.layout.segments,
             settings=self._settings,
         )
+        if batch.topk_advantages is not None:
+            loss += topk_loss(scored.at_ids, batch.topk_advantages, batch.loss_weights)
         gap = log_ratio(old_logp, batch.behaviour_logp)
         return loss, sums | {
             "tokens": batch.loss_mask.sum(),
-            "entropy": entropy.sum(),
+            "entropy": scored.entropy.sum(),
             "logp_gap/mean": jnp.sum(jnp.abs(gap), where=batch.loss_mask),
             "logp_gap/ratio": jnp.sum(jnp.exp(gap), where=batch.loss_mask),
         }

@@ -91,6 +91,32 @@ def clipped_surrogate(
     return jnp.where(clipped > plain, clipped, plain), clipped > plain
 
 
+def topk_loss(
+    topk_logp: Float[Array, "rows time k"],
+    topk_advantages: Float[Array, "rows time k"],
+    weights: PerToken,
+) -> Float[Array, ""]:
+    """-Σ w·a·r over the chosen tokens of each position (OpenClaw-RL, arXiv:2603.10165).
+
+    The advantages come from the step's starting weights, so r is 1 and there is nothing to clip.
+    """
+    ratio = jnp.exp(topk_logp - jax.lax.stop_gradient(topk_logp))
+    return -jnp.sum(weights[..., None] * topk_advantages * ratio)
+
+
+def topk_reverse_kl(
+    logp: Float[Array, "*positions k"], teacher_logp: Float[Array, "*positions k"]
+) -> Float[Array, "*positions"]:
+    """KL(policy || teacher) over the teacher's likeliest tokens, and one bin for all the others."""
+
+    def with_rest(head: Array) -> Array:
+        total = jnp.minimum(jax.nn.logsumexp(head, axis=-1, keepdims=True), -1e-7)
+        return jnp.concatenate([head, jnp.log(-jnp.expm1(total))], axis=-1)
+
+    logp, teacher_logp = with_rest(logp), with_rest(teacher_logp)
+    return jnp.sum(jnp.exp(logp) * (logp - teacher_logp), axis=-1)
+
+
 def tis_weights(old_logp: Array, behaviour_logp: Array, *, cap: float) -> Array:
     """Truncated importance weights for the numerical gap between the sampler and the trainer."""
     return jax.lax.stop_gradient(jnp.minimum(jnp.exp(log_ratio(old_logp, behaviour_logp)), cap))

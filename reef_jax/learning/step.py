@@ -17,6 +17,7 @@ from ml_collections import ConfigDict
 from reef_jax.core.records import Metrics
 from reef_jax.model.cpu_heap import cpu_heap
 from reef_jax.model.policy import Weights
+from reef_jax.model.runtime import Issue, issue_here
 
 # (parameters, frozen weights, microbatch) -> (its share of the loss, statistics to add up)
 Loss = Callable[[Weights, Weights, Any], tuple[jax.Array, dict[str, jax.Array]]]
@@ -46,9 +47,15 @@ def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
 
 
 class Step:
-    def __init__(self, loss: Loss, optimizer: optax.GradientTransformation, like: Weights) -> None:
+    def __init__(
+        self,
+        loss: Loss,
+        optimizer: optax.GradientTransformation,
+        like: Weights,
+        issue: Issue = issue_here,
+    ) -> None:
         """`like` gives the parameters' shapes and shardings."""
-        self._loss, self._optimizer = loss, optimizer
+        self._loss, self._optimizer, self._issue = loss, optimizer, issue
         placed = {name: tensor.sharding for name, tensor in like.items()}
         mesh = next(iter(placed.values())).mesh  # type: ignore[attr-defined]
         everywhere = NamedSharding(mesh, PartitionSpec())
@@ -71,23 +78,25 @@ class Step:
         )
 
     def init(self, params: Weights) -> TrainState:
-        return TrainState(params, self._init(params))
+        return TrainState(params, self._issue(self._init, params))
 
     def __call__(
         self, state: TrainState, frozen: Weights, microbatches: Iterable[Any]
     ) -> tuple[TrainState, Metrics]:
         """One update. Metrics are the loss's sums, `loss`, `grad_norm` and `applied` (0 or 1)."""
-        gradient, parts = self._zeros(state.params), []
+        gradient, parts = self._issue(self._zeros, state.params), []
         for microbatch in microbatches:
-            gradient, sums = self._accumulate(gradient, state.params, frozen, microbatch)
+            gradient, sums = self._issue(
+                self._accumulate, gradient, state.params, frozen, microbatch
+            )
             cpu_heap.release_surplus(after=sums)
             parts.append(sums)
         if not parts:  # Momentum and weight decay would move the weights even with no gradient.
             return state, {"loss": 0.0, "grad_norm": 0.0, "applied": 0.0}
         parts = jax.device_get(parts)
         metrics = {name: sum(float(part[name]) for part in parts) for name in parts[0]}
-        params, moments, report = self._apply(
-            gradient, state.optimizer, state.params, metrics["loss"]
+        params, moments, report = self._issue(
+            self._apply, gradient, state.optimizer, state.params, metrics["loss"]
         )
         return TrainState(params, moments), metrics | {k: float(v) for k, v in report.items()}
 

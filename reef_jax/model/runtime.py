@@ -3,11 +3,20 @@
 import importlib.util
 import os
 import platform
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from reef_jax.model.cpu_heap import cpu_heap
+
+# Calls a jitted function with its arguments. A server's hands the call to its one device thread.
+Issue = Callable[..., Any]
+
+
+def issue_here(program: Callable[..., Any], *arguments: Any) -> Any:
+    return program(*arguments)
 
 
 def prepare_runtime() -> None:

@@ -1,18 +1,23 @@
 """The KV cache: a pool of prompts, and slots that each point at one and hold their own reply.
 
 A prompt is stored once, however many slots read it. Its readers' queries are gathered to it, which
-moves far less memory than gathering its keys to each of them.
+moves far less memory than gathering its keys to each of them. A server's cache has no pool: each
+slot holds a whole conversation, which its next turn extends.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from reef_jax.model.attention import Attend, Keys, Queries, softmax_attention
+from reef_jax.model.attention import MASKED, Attend, Keys, Queries, softmax_attention
 from reef_jax.model.decoder import DecoderSettings
 from reef_jax.model.sharding import sharding_for
+
+BLOCK = 128  # Tokens read at a time.
+READ_WHOLE = 512  # Up to here, a loop costs more than it saves.
+Part = tuple[Array, Array]  # Attention over some of the keys, and the log of their total weight.
 
 
 class CacheShape(NamedTuple):
@@ -23,6 +28,7 @@ class CacheShape(NamedTuple):
     seats: int  # Slots that can read one prefix at a time.
     prefix_tokens: int
     new_tokens: int
+    alternatives: int = 0  # The most that a request may ask for.
 
 
 class LayerCache(NamedTuple):
@@ -73,39 +79,126 @@ def store_prefixes(
     ]
 
 
-def cached_attention(seating: Seating, lengths: Int[Array, "slots"]) -> Attend:
-    """Attention for one new token per slot, which is written at `lengths`."""
-    return jax.tree_util.Partial(_attend, seating, lengths)
+def move_rows(
+    cache: Cache, sources: Int[Array, "moves"], targets: Int[Array, "moves"], tokens: Int[Array, ""]
+) -> Cache:
+    """Copies the first `tokens` of some slots to others, all at once, so two may trade places."""
+    block = min(BLOCK, cache[0].keys.shape[2])
+
+    def move_block(index: Array, rows: Array) -> Array:
+        size = (1, rows.shape[1], block, rows.shape[3])
+        parts = [jax.lax.dynamic_slice(rows, (at, 0, index * block, 0), size) for at in sources]
+        # Or XLA would fuse the reads into the writes, and copy the whole cache to keep them apart.
+        for target, part in zip(targets, jax.lax.optimization_barrier(parts), strict=True):
+            rows = jax.lax.dynamic_update_slice(rows, part, (target, 0, index * block, 0))
+        return rows
+
+    def move(rows: Array) -> Array:
+        return jax.lax.fori_loop(0, -(-tokens // block), move_block, rows)
+
+    return [layer._replace(keys=move(layer.keys), values=move(layer.values)) for layer in cache]
+
+
+def wipe_row(cache: Cache, slot: Int[Array, ""]) -> Cache:
+    return [
+        layer._replace(keys=layer.keys.at[slot].set(0), values=layer.values.at[slot].set(0))
+        for layer in cache
+    ]
+
+
+def cached_attention(
+    seating: Seating | None, lengths: Int[Array, "width"], active: Bool[Array, "width"]
+) -> Attend:
+    """Attention for one new token in each of the first slots, which is written at `lengths`."""
+    return jax.tree_util.Partial(_attend, seating, lengths, active)
 
 
 def _attend(
-    seating: Seating, lengths: Array, queries: Queries, keys: Keys, values: Keys, cache: LayerCache
+    seating: Seating | None,
+    lengths: Array,
+    active: Array,
+    queries: Queries,
+    keys: Keys,
+    values: Keys,
+    cache: LayerCache,
 ) -> tuple[Queries, LayerCache]:
-    slots, kv_heads, _, size = cache.keys.shape
-    prefixes, seats = seating.readers.shape
-    # A full slot idles until the chunk ends, and its write must not land on its last entry.
+    _, kv_heads, capacity, size = cache.keys.shape
+    # An idle slot may be full, or hold what a later request will use: its write is dropped.
+    slots, places = jnp.arange(len(lengths)), jnp.where(active, lengths, capacity)
     cache = cache._replace(
-        keys=cache.keys.at[jnp.arange(slots), :, lengths].set(keys[:, 0], mode="drop"),
-        values=cache.values.at[jnp.arange(slots), :, lengths].set(values[:, 0], mode="drop"),
+        keys=cache.keys.at[slots, :, places].set(keys[:, 0], mode="drop"),
+        values=cache.values.at[slots, :, places].set(values[:, 0], mode="drop"),
     )
-    folded = queries.reshape(slots, kv_heads, -1, size)
-    own, own_mass = softmax_attention(
-        folded, cache.keys, cache.values, _first(lengths + 1, cache.keys)
-    )
+    folded = queries.reshape(len(slots), kv_heads, -1, size)
+    output = _read(folded, cache.keys, cache.values, 0, jnp.where(active, lengths + 1, 0)[:, None])
+    if seating is not None:
+        output = _merge(output, _read_prefixes(folded, seating, cache))
+    return output[0].astype(queries.dtype).reshape(queries.shape), cache
+
+
+def _read_prefixes(folded: Array, seating: Seating, cache: LayerCache) -> Part:
+    prefixes, seats = seating.readers.shape
+    _, kv_heads, _, size = folded.shape
     seated = folded[seating.readers].swapaxes(1, 2).reshape(prefixes, kv_heads, -1, size)
-    shared, shared_mass = (
+    output, mass = (
         part.reshape(prefixes, kv_heads, seats, -1, part.shape[-1])[seating.prefix, :, seating.seat]
-        for part in softmax_attention(
-            seated,
-            cache.prefix_keys,
-            cache.prefix_values,
-            _first(seating.prefix_lengths, cache.prefix_keys),
+        for part in _read(
+            seated, cache.prefix_keys, cache.prefix_values, 0, seating.prefix_lengths[:, None]
         )
     )
-    own_share = jax.nn.sigmoid(own_mass - shared_mass)
-    merged = own_share * own + (1 - own_share) * shared
-    return merged.astype(queries.dtype).reshape(queries.shape), cache
+    return output, mass
 
 
-def _first(lengths: Array, keys: Array) -> Array:
-    return jnp.arange(keys.shape[2]) < lengths[:, None, None, None]
+def extending_attention(slot: Int[Array, ""], positions: Int[Array, "time"]) -> Attend:
+    """Attention for the next tokens of one slot's prompt, which join what the slot holds."""
+    return jax.tree_util.Partial(_extend, slot, positions)
+
+
+def _extend(
+    slot: Array, positions: Array, queries: Queries, keys: Keys, values: Keys, cache: LayerCache
+) -> tuple[Queries, LayerCache]:
+    _, kv_heads, _, size = cache.keys.shape
+    cache = cache._replace(
+        keys=cache.keys.at[slot, :, positions].set(keys[0], mode="drop"),
+        values=cache.values.at[slot, :, positions].set(values[0], mode="drop"),
+    )
+    by_head = queries.reshape(1, len(positions), kv_heads, -1).swapaxes(1, 2)
+    folded = by_head.reshape(1, kv_heads, -1, size)
+    ends = jnp.repeat(positions + 1, folded.shape[2] // len(positions))[None]
+    output, _ = _read(folded, cache.keys, cache.values, slot, ends)
+    unfolded = output.astype(queries.dtype).reshape(by_head.shape).swapaxes(1, 2)
+    return unfolded.reshape(queries.shape), cache
+
+
+def _read(
+    queries: Float[Array, "rows kv_heads queries size"],
+    keys: Array,
+    values: Array,
+    first_row: int | Array,
+    ends: Int[Array, "rows #queries"],
+) -> Part:
+    """Each query sees its row's keys up to its end. A long cache is read only as far as is used."""
+    rows, kv_heads, _, size = queries.shape
+    capacity = keys.shape[2]
+    block = BLOCK if capacity > READ_WHOLE else capacity
+
+    def read_block(index: int | Array) -> Part:
+        # The last block of a cache may overlap the one before it.
+        start = jnp.minimum(index * block, capacity - block)
+        corner, extent = (first_row, 0, start, 0), (rows, kv_heads, block, size)
+        places = start + jnp.arange(block)
+        is_seen = (places >= index * block) & (places < ends[:, None, :, None])
+        parts = (jax.lax.dynamic_slice(stored, corner, extent) for stored in (keys, values))
+        return softmax_attention(queries, next(parts), next(parts), is_seen)
+
+    if block == capacity:
+        return read_block(0)
+    nothing = jnp.zeros(queries.shape), jnp.full((*queries.shape[:-1], 1), MASKED)
+    return jax.lax.fori_loop(
+        0, -(-ends.max() // block), lambda index, so_far: _merge(so_far, read_block(index)), nothing
+    )
+
+
+def _merge(one: Part, other: Part) -> Part:
+    share = jax.nn.sigmoid(one[1] - other[1])
+    return share * one[0] + (1 - share) * other[0], jnp.logaddexp(one[1], other[1])

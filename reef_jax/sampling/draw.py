@@ -31,6 +31,21 @@ def draw(
     return tokens, chosen - jax.nn.logsumexp(scaled, axis=-1)
 
 
+def likeliest(
+    logits: Logits, temperature: Float[Array, "rows"], count: int, is_wanted: Array
+) -> tuple[Int[Array, "rows count"], Float[Array, "rows count"]]:
+    """Each row's best tokens and their log-probs, computed only while some row wants them."""
+
+    def find() -> tuple[Array, Array]:
+        scaled = logits / jnp.where(temperature == 0, 1.0, temperature)[:, None]
+        logprobs, ids = jax.lax.top_k(jax.nn.log_softmax(scaled), count)
+        return ids, logprobs
+
+    size = (len(logits), count)
+    nothing = jnp.zeros(size, jnp.int32), jnp.zeros(size, logits.dtype)
+    return jax.lax.cond(is_wanted, find, lambda: nothing) if count else nothing
+
+
 def _gumbel_max(logits: Float[Array, "vocabulary"], key: Key[Array, ""], greedy: Array) -> Array:
     """Draws a block of the vocabulary, then a token in it: exact, from 2·sqrt(V) random numbers.
 

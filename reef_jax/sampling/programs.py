@@ -10,13 +10,23 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from reef_jax.model.policy import Policy, Weights
 from reef_jax.sampling import decode
-from reef_jax.sampling.cache import Cache, CacheShape, cache_spec, store_prefixes
+from reef_jax.sampling.cache import (
+    Cache,
+    CacheShape,
+    cache_spec,
+    move_rows,
+    store_prefixes,
+    wipe_row,
+)
 
 
 class Programs(NamedTuple):
     empty_cache: Callable[[], Cache]
     prefill: Callable[..., list]
     store_prefixes: Callable[..., Cache]
+    extend: Callable[..., Cache]
+    move_rows: Callable[..., Cache]
+    wipe_row: Callable[..., Cache]
     decode_chunk: Callable[..., tuple[Cache, decode.Chunk]]
 
 
@@ -36,8 +46,11 @@ def programs_for(policy: Policy, end_ids: tuple[int, ...], shape: CacheShape) ->
         jax.jit(empty_cache, out_shardings=placed),
         functools.partial(_prefill, policy),
         jax.jit(store_prefixes, donate_argnums=0, out_shardings=placed),
+        jax.jit(functools.partial(decode.extend, policy), donate_argnums=1, out_shardings=placed),
+        jax.jit(move_rows, donate_argnums=0, out_shardings=placed),
+        jax.jit(wipe_row, donate_argnums=0, out_shardings=placed),
         jax.jit(
-            functools.partial(decode.decode_chunk, policy, end_ids),
+            functools.partial(decode.decode_chunk, policy, end_ids, shape.alternatives),
             donate_argnums=1,
             out_shardings=(placed, everywhere),
         ),

@@ -3,8 +3,9 @@
 import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
-from reef_jax.core.records import Completion, Request
+from reef_jax.core.records import Alternatives, Completion, Request
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -14,6 +15,8 @@ class Reply:
     request: Request
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    alternatives: list[Alternatives] = field(default_factory=list)
+    cached_tokens: int = 0
 
     def completion(self, end_ids: Sequence[int], decode: Decode) -> Completion | None:
         """None while the reply goes on."""
@@ -24,8 +27,19 @@ class Reply:
             return stopped
         if not is_over:
             return None
+        return self._first(len(self.token_ids), decode(body), "stop" if ended else "length")
+
+    def _first(
+        self,
+        count: int,
+        text: str,
+        finish_reason: Literal["stop", "length"],
+        stop_string: str | None = None,
+    ) -> Completion:
+        tokens, logprobs = tuple(self.token_ids[:count]), tuple(self.logprobs[:count])
+        alternatives = tuple(self.alternatives[:count])
         return Completion(
-            tuple(self.token_ids), tuple(self.logprobs), decode(body), "stop" if ended else "length"
+            tokens, logprobs, text, finish_reason, stop_string, alternatives, self.cached_tokens
         )
 
     def _cut_at_stop_string(self, body: list[int], decode: Decode) -> Completion | None:
@@ -34,13 +48,13 @@ class Reply:
         # A stop string counts only if it ends after `min_new_tokens`.
         protected = len(decode(body[: settings.min_new_tokens]))
 
-        def stop_in(count: int) -> int | None:
+        def stops_in(count: int) -> list[tuple[int, str]]:
             text = decode(body[:count])
-            found = (text.find(stop, max(0, protected - len(stop) + 1)) for stop in settings.stop)
-            return min((at for at in found if at >= 0), default=None)
+            found = [(text.find(s, max(0, protected - len(s) + 1)), s) for s in settings.stop]
+            return [(at, stop) for at, stop in found if at >= 0]
 
-        if stop_in(len(body)) is None:
+        if not stops_in(len(body)):
             return None
-        count = bisect.bisect_left(range(len(body)), True, key=lambda n: stop_in(n) is not None)
-        text = decode(body[:count])[: stop_in(count)]
-        return Completion(tuple(body[:count]), tuple(self.logprobs[:count]), text, "stop")
+        count = bisect.bisect_left(range(len(body)), True, key=lambda n: bool(stops_in(n)))
+        at, stop = min(stops_in(count))
+        return self._first(count, decode(body[:count])[:at], "stop", stop)

@@ -1,24 +1,24 @@
 """Keeps the decode loop's slots full: requests join and leave between chunks.
 
 A scheduler holds one set of weights for life, so no cache entry can outlive the weights that made
-it. Only the cache lives on the device; the slots' state is a few small host arrays.
+it. `conversations` does the same job for a server, whose weights and prompts keep changing.
 """
 
 from collections import deque
 from typing import Any
 
-import jax
 import numpy as np
 
 from reef_jax.core.buckets import bucket
-from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.errors import UserError
 from reef_jax.core.records import Completion, Request
 from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.sharding import shards
 from reef_jax.sampling.cache import CacheShape, Seating
-from reef_jax.sampling.decode import Slots
+from reef_jax.sampling.decode import CHUNK_TOKENS
 from reef_jax.sampling.programs import in_compute_type, programs_for
 from reef_jax.sampling.replies import Decode, Reply
+from reef_jax.sampling.slots import SlotTable
 
 SMALLEST_PREFILL = 32
 
@@ -32,16 +32,16 @@ class Scheduler:
         end_ids: tuple[int, ...],
         decode: Decode,
     ) -> None:
-        self._shape, self._end_ids, self._decode = shape, end_ids, decode
+        self._shape = shape
         self._prefill_rows = shards(policy.settings.mesh, "batch")
         self._programs = programs_for(policy, end_ids, shape)
         self._weights = in_compute_type(policy, weights)
         self._cache = self._programs.empty_cache()
         self._waiting: deque[tuple[int, Request]] = deque()
-        self._running: dict[int, tuple[int, Reply]] = {}  # By slot.
+        self._running: dict[int, int] = {}  # Each slot's ticket.
         self._entries: dict[tuple[int, ...], int] = {}  # Each stored prompt's place in the pool.
         self._taken = np.zeros((shape.prefixes, shape.seats), bool)
-        self._slots: Any = _idle_slots(shape.slots)
+        self._slots = SlotTable(shape.slots, end_ids, decode)
         self._seating: Any = _empty_seating(shape)
 
     def submit(self, ticket: int, request: Request) -> None:
@@ -63,17 +63,12 @@ class Scheduler:
         """Admits what fits, decodes one chunk, and returns what finished, by ticket."""
         self._prefill(self._admit())
         self._cache, chunk = self._programs.decode_chunk(
-            self._weights, self._cache, self._slots, self._seating
+            self._weights, self._cache, self._slots.state, self._seating, np.int32(CHUNK_TOKENS)
         )
-        slots, tokens, logprobs = jax.tree.map(np.array, chunk)
-        counts, self._slots = slots.length - self._slots.length, slots
+        self._slots.take(chunk)
         finished = {}
-        for slot, (ticket, reply) in list(self._running.items()):
-            if not np.isfinite(logprobs[: counts[slot], slot]).all():
-                raise RunError("The model gave a non-finite log-prob: its weights have diverged.")
-            reply.token_ids += tokens[: counts[slot], slot].tolist()
-            reply.logprobs += logprobs[: counts[slot], slot].tolist()
-            if completion := reply.completion(self._end_ids, self._decode):
+        for slot, ticket in list(self._running.items()):
+            if completion := self._slots.completion(slot):
                 finished[ticket] = completion
                 self._release(slot)
         return finished
@@ -102,25 +97,12 @@ class Scheduler:
         self._taken[entry, seat] = True
         self._seating.prefix[slot], self._seating.seat[slot] = entry, seat
         self._seating.readers[entry, seat] = slot
-        self._running[slot] = ticket, Reply(request)
-        settings = request.settings
-        start = {
-            "active": True,
-            "last_token": request.prompt_ids[-1],
-            "length": 0,
-            "key": np.random.SeedSequence(request.seed).generate_state(2),
-            "temperature": settings.temperature,
-            "top_k": min(settings.top_k, np.iinfo(np.int32).max),
-            "top_p": settings.top_p,
-            "min_length": settings.min_new_tokens,
-            "max_length": settings.max_new_tokens,
-        }
-        for name, value in start.items():
-            getattr(self._slots, name)[slot] = value
+        self._running[slot] = ticket
+        self._slots.start(slot, Reply(request))
 
     def _release(self, slot: int) -> None:
         del self._running[slot]
-        self._slots.active[slot] = False
+        self._slots.stop(slot)
         self._taken[self._seating.prefix[slot], self._seating.seat[slot]] = False
 
     def _prefill(self, prefixes: dict[int, tuple[int, ...]]) -> None:
@@ -134,15 +116,6 @@ class Scheduler:
                 tokens[row, : len(prefixes[entry])], entries[row] = prefixes[entry], entry
             computed = self._programs.prefill(self._weights, tokens)
             self._cache = self._programs.store_prefixes(self._cache, computed, entries)
-
-
-def _idle_slots(count: int) -> Slots:
-    types = {"active": bool, "temperature": np.float32, "top_p": np.float32}
-    columns: dict[str, Any] = {
-        name: np.zeros(count, types.get(name, np.int32)) for name in Slots._fields
-    }
-    columns["key"] = np.zeros((count, 2), np.uint32)
-    return Slots(**columns)
 
 
 def _empty_seating(shape: CacheShape) -> Seating:

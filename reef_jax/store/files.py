@@ -1,5 +1,6 @@
 """Writes that a crash cannot leave half done, and the version stamp on each format."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -13,11 +14,18 @@ FORMAT_VERSION = 1
 def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.tmp")
-    with temporary.open("w", encoding="utf-8") as file:
+    with temporary.open("w", encoding="utf-8", newline="") as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
     temporary.replace(path)
+    # Until its folder is synced too, a power cut can undo the rename.
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some file systems cannot, and the file is in place.
+            os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

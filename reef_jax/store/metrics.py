@@ -1,39 +1,36 @@
-"""Writes each step's metrics to `metrics.jsonl` and to TensorBoard."""
+"""Writes each step's metrics to `metrics.jsonl`, and curves, text and pictures to TensorBoard."""
 
+import io
 import json
+import math
 import os
 import textwrap
 import time
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 
-class MetricsLog:
-    def __init__(self, path: Path, tensorboard: Path, *, resume_after: int) -> None:
-        """Drops what was logged after step `resume_after`, since those steps are taken again."""
-        self._file = path.open("a+b")
-        self._file.seek(0)
-        self._file.truncate(_bytes_through(self._file, resume_after))
-        self._events = EventFileWriter(str(tensorboard))
-        # TensorBoard discards earlier events from this step on.
-        start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-        self._add(resume_after + 1 if resume_after else 0, session_log=start)
+class Board:
+    """One TensorBoard event file. It writes in the caller's thread, so a full disk is an error.
 
-    def write_step(self, step: int, metrics: Mapping[str, float]) -> None:
-        line = json.dumps({"step": step, **metrics}, allow_nan=False)
-        self._file.write(f"{line}\n".encode())
-        self._file.flush()
-        # A checkpoint must never be ahead of the log, even after a power cut.
-        os.fsync(self._file.fileno())
-        self.draw(step, metrics)
+    TensorBoard's own writer has a thread that dies of one, after which every flush hangs.
+    """
+
+    def __init__(self, folder: Path, *, resume_after: int | None = None) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}"
+        self._add(0, file_version="brain.Event:2")
+        if resume_after is not None:  # TensorBoard discards earlier events from this step on.
+            start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+            self._add(resume_after + 1 if resume_after else 0, session_log=start)
 
     def draw(self, step: int, metrics: Mapping[str, float]) -> None:
-        """TensorBoard only."""
         values = [summary_pb2.Summary.Value(tag=k, simple_value=v) for k, v in metrics.items()]
         self._add(step, summary=summary_pb2.Summary(value=values))
 
@@ -42,16 +39,49 @@ class MetricsLog:
         block = textwrap.indent("\n".join(text.splitlines()), "    ", lambda line: True)
         self._add(step, summary=text_pb(tag, block))
 
-    def close(self) -> None:
-        self._file.close()
-        self._events.close()
+    def show_picture(self, step: int, tag: str, png: bytes) -> None:
+        image = summary_pb2.Summary.Image(encoded_image_string=png)
+        value = summary_pb2.Summary.Value(tag=tag, image=image)
+        self._add(step, summary=summary_pb2.Summary(value=[value]))
 
     def _add(self, step: int, **content: Any) -> None:
-        self._events.add_event(event_pb2.Event(wall_time=time.time(), step=step, **content))
-        self._events.flush()
+        event, record = event_pb2.Event(wall_time=time.time(), step=step, **content), io.BytesIO()
+        RecordWriter(record).write(event.SerializeToString())
+        _append(self._path, record.getvalue())
 
 
-def _bytes_through(lines: Any, last_step: int) -> int:
+class MetricsLog:
+    def __init__(self, path: Path, tensorboard: Path, *, resume_after: int | None) -> None:
+        """Drops what was logged after step `resume_after`, since those steps are taken again."""
+        self._path = path
+        with path.open("a+b") as file:
+            file.seek(0)
+            file.truncate(_bytes_through(file, math.inf if resume_after is None else resume_after))
+        self.board = Board(tensorboard, resume_after=resume_after)
+
+    def write_step(
+        self, step: int, metrics: Mapping[str, float], *, prefix: str = "", **labels: str
+    ) -> None:
+        """`labels` go in the line only, and `prefix` on the curves only."""
+        line = json.dumps({"step": step, **labels, **metrics}, allow_nan=False)
+        _append(self._path, f"{line}\n".encode())
+        self.board.draw(step, {prefix + name: value for name, value in metrics.items()})
+
+
+def _append(path: Path, content: bytes) -> None:
+    """All or nothing, and synced: a checkpoint must never be ahead of the log."""
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        try:
+            while content:
+                content = content[file.write(content) :]
+            os.fsync(file.fileno())
+        except OSError:
+            file.truncate(size)
+            raise
+
+
+def _bytes_through(lines: Any, last_step: float) -> int:
     size = 0
     for line in lines:
         # A line without its end was cut short by a crash.

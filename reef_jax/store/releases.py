@@ -5,42 +5,74 @@ Writing the manifest is the commit point. Tensors are stored first, so a listed 
 
 import dataclasses
 import hashlib
-import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from reef_jax.core.errors import UserError
-from reef_jax.core.releases import BaseModel, Lora, Release, ReleaseWeights
+from reef_jax.core.errors import ConflictError, NotFoundError, UserError
+from reef_jax.core.releases import BaseModel, Lora, Release, ReleaseWeights, content_id
 from reef_jax.store.files import read_json, write_json
+
+LONGEST_NAME = 256
+FIRST_MANIFEST = "00000000.json"
+
+
+def folder_name(scenario: str) -> str:
+    """A name is free text. Unless it is safe as a path on every file system, it is hashed."""
+    if not 0 < len(scenario.strip()) <= LONGEST_NAME or not scenario.isprintable():
+        raise UserError(f"A scenario's name must be 1 to {LONGEST_NAME} printable characters.")
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", scenario):
+        return scenario
+    return f"_{hashlib.sha256(scenario.encode()).hexdigest()[:32]}"
+
+
+def scenario_names(root: Path) -> list[str]:
+    return sorted(_parse(path).scenario for path in root.glob(f"*/{FIRST_MANIFEST}"))
 
 
 class ReleaseHistory:
-    def __init__(self, root: Path, scenario: str) -> None:
-        if not re.fullmatch(r"\w[\w.-]{0,127}", scenario):
-            raise UserError(f"The scenario {scenario!r} must be letters, digits, '_', '.' or '-'.")
-        self._folder = root / scenario
+    def __init__(self, root: Path, scenario: str, tensors: Path) -> None:
+        self._folder, self._tensors = root / folder_name(scenario), tensors
+        self.scenario = scenario
 
     def all(self) -> list[Release]:
-        """Oldest first. The last one is the head."""
-        return [_parse(path) for path in sorted(self._folder.glob("[0-9]*.json"))]
+        """Oldest first."""
+        return list(map(_parse, self._manifests()))
+
+    def newest_first(self) -> Iterator[Release]:
+        return map(_parse, reversed(self._manifests()))
+
+    def head(self) -> Release | None:
+        return next((release for release in self.newest_first() if not release.pending), None)
 
     def find(self, name: str) -> Release:
         """By id, by the number that starts its id, or as "first" or "head"."""
-        releases = self.all()
-        if not releases:
-            raise UserError(f"There are no releases in {self._folder}.")
-        names = {"first": releases[0], "head": releases[-1]}
-        for number, release in enumerate(releases):
-            names[str(number)] = names[release.id] = release
-        if name not in names:
-            raise UserError(
-                f"There is no release {name}. Use first, head, or a number from 0 to "
-                f"{len(releases) - 1}; `reef-jax releases` lists them."
-            )
-        return names[name]
+        manifests = self._manifests()
+        if not manifests:
+            raise NotFoundError(f"The scenario {self.scenario!r} has no releases.")
+        if name == "head" and (head := self.head()):
+            return head
+        number = "0" if name == "first" else name.partition("-")[0]
+        if re.fullmatch("[0-9]{1,8}", number) and int(number) < len(manifests):
+            release = _parse(manifests[int(number)])
+            if name in ("first", number, release.id):
+                return release
+        raise NotFoundError(
+            f"There is no release {name:.80}. Use first, head, or a number from 0 to "
+            f"{len(manifests) - 1}; `reef-jax releases` lists them."
+        )
+
+    def is_restorable(self, release: Release) -> bool:
+        content_hash = release.weights.tensors_hash
+        return content_hash is None or (self._tensors / content_hash).is_dir()
+
+    def find_restorable(self, name: str) -> Release:
+        release = self.find(name)
+        if not self.is_restorable(release):
+            raise ConflictError(f"The tensors of release {release.id} are gone; see release.keep.")
+        return release
 
     def publish(
         self,
@@ -50,33 +82,39 @@ class ReleaseHistory:
         *,
         files: Mapping[str, str] | None = None,
         evidence: Mapping[str, Any] | None = None,
+        receipts: Sequence[str] = (),
+        pending: bool = False,
     ) -> Release:
-        """Appends a new head. The caller holds the run directory's lock."""
-        earlier, files = self.all(), dict(files or {})
-        content = json.dumps(
-            [weights.base.content_hash, weights.tensors_hash, files], sort_keys=True
-        )
+        """Appends a new head, unless it is pending. The caller holds the run directory's lock."""
+        number, head, files = len(self._manifests()), self.head(), dict(files or {})
         release = Release(
-            id=f"{len(earlier)}-{hashlib.sha256(content.encode()).hexdigest()[:8]}",
-            parent=earlier[-1].id if earlier else None,
+            id=f"{number}-{content_id(weights, files)[:8]}",
+            parent=head.id if head else None,
             operation=operation,
             step=step,
             weights=weights,
             recorded_at=time.time(),
             files=files,
             evidence=dict(evidence or {}),
+            scenario=self.scenario,
+            version=head.version + 1 if head else 0,
+            receipts=tuple(receipts),
+            pending=pending,
         )
-        write_json(self._folder / f"{len(earlier):08d}.json", dataclasses.asdict(release))
+        write_json(self._folder / f"{number:08d}.json", dataclasses.asdict(release))
         return release
 
     def restore(self, name: str, operation: Literal["rollback", "promote"]) -> Release:
         """Makes a release's content the head, as a new release. Naming the head does nothing."""
-        target = self.find(name)
-        if target == self.find("head"):
+        target = self.find_restorable(name)
+        if target == self.head():
             return target
         return self.publish(
             operation, target.step, target.weights, files=target.files, evidence={"from": target.id}
         )
+
+    def _manifests(self) -> list[Path]:
+        return sorted(self._folder.glob("[0-9]*.json"))
 
 
 def _parse(path: Path) -> Release:
@@ -89,6 +127,7 @@ def _parse(path: Path) -> Release:
             weights["tensors_hash"],
             lora and Lora(lora["rank"], lora["alpha"], tuple(lora["targets"])),
         )
+        manifest["receipts"] = tuple(manifest.get("receipts", ()))
         return Release(**manifest)
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} is not a whole release manifest: {error}.") from error

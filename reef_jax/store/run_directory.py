@@ -2,9 +2,10 @@
 
 import contextlib
 import importlib.metadata
+import json
 import os
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from reef_jax.core.config import differences, with_defaults
 from reef_jax.core.errors import UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.store.files import read_json, write_json
-from reef_jax.store.releases import ReleaseHistory
+from reef_jax.store.releases import ReleaseHistory, scenario_names
 
 PACKAGES = (
     "reef_jax",
@@ -40,6 +41,8 @@ class RunDirectory:
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
         self.weights = self.path / "weights"
+        self.files = self.path / "files"
+        self.records_file = self.path / "records.sqlite"
 
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> "RunDirectory":
@@ -53,8 +56,15 @@ class RunDirectory:
         """Keys added since the run was made take their defaults."""
         return with_defaults(read_json(self.config_file)["config"])
 
+    def is_training_run(self) -> bool:
+        """Made by `run`, which alone fingerprints its tasks, and not by `serve`."""
+        return self.config_file.exists() and "data.train" in read_json(self.config_file)["inputs"]
+
     def releases(self, scenario: str = DEFAULT_SCENARIO) -> ReleaseHistory:
-        return ReleaseHistory(self.path / "releases", scenario)
+        return ReleaseHistory(self.path / "releases", scenario, self.weights)
+
+    def scenario_names(self) -> list[str]:
+        return scenario_names(self.path / "releases")
 
     def evaluation_file(self, step: int) -> Path:
         return self.path / "evaluations" / f"step-{step:06d}.json"
@@ -77,8 +87,16 @@ class RunDirectory:
         finally:
             lock.release()
 
-    def check_resumable(self, config: ConfigDict, inputs: Mapping[str, str] | None = None) -> None:
-        """Only `steps` may change, and only upwards. `inputs` fingerprint the model and data."""
+    def check_resumable(
+        self,
+        config: ConfigDict,
+        inputs: Mapping[str, str] | None = None,
+        fixed: Sequence[str] | None = None,
+    ) -> None:
+        """Only `steps` may change, and only upwards; or, given `fixed`, all keys but those.
+
+        `inputs` fingerprint the model and the data.
+        """
         if not self.config_file.exists():
             outputs = (self.metrics_file, self.summary_file, self.checkpoints, self.weights)
             if foreign := [path.name for path in outputs if path.exists()]:
@@ -88,24 +106,36 @@ class RunDirectory:
                 )
             return
         stored = self.config()
-        changes = differences(stored, config)
-        if config.steps > stored.steps:
-            del changes["steps"]
+        changes = {
+            key: change
+            for key, change in differences(stored, config).items()
+            if (key in fixed if fixed else _is_binding(key, *change))
+        }
         before = read_json(self.config_file)["inputs"]
         for key, now in (inputs or {}).items():
-            if before[key] != now:
-                changes[f"the content of {key}"] = before[key], now
+            if before.get(key) != now:
+                changes[f"the content of {key}"] = before.get(key), now
         if changes:
             named = "; ".join(f"{key} was {a!r}, is now {b!r}" for key, (a, b) in changes.items())
+            rule = "" if fixed else " Only `steps` may change, to extend it."
             raise UserError(
-                f"{self.path} holds a different run: {named}. Only `steps` may change, to extend "
-                "it. Undo the change, or choose another --workdir."
+                f"{self.path} holds a different run: {named}.{rule} Undo the change, or choose "
+                "another --workdir."
             )
 
-    def record(self, config: ConfigDict, inputs: Mapping[str, str]) -> None:
-        self.check_resumable(config, inputs)
+    def record(
+        self, config: ConfigDict, inputs: Mapping[str, str], fixed: Sequence[str] | None = None
+    ) -> None:
+        self.check_resumable(config, inputs, fixed)
         content = {"config": config.to_dict(), "inputs": dict(inputs), "versions": _versions()}
-        write_json(self.config_file, content)
+        # A server must be able to restart on a full disk, so nothing is written without need.
+        stored = read_json(self.config_file) if self.config_file.exists() else None
+        if stored != json.loads(json.dumps(content)):
+            write_json(self.config_file, content)
+
+
+def _is_binding(key: str, old: Any, new: Any) -> bool:
+    return new < old if key == "steps" else key not in ("server.host", "server.port")
 
 
 def _versions() -> dict[str, Any]:

@@ -92,14 +92,13 @@ class TrainingLoop:
                     "again would overwrite its metrics. Choose another --workdir."
                 )
             log = MetricsLog(run.metrics_file, run.tensorboard, resume_after=self._progress.step)
-            with contextlib.closing(log):
-                if self._progress.step == 0 and self._evaluator.prompts:
-                    logger.info("Scoring %d held-out tasks.", len(self._evaluator.prompts))
-                    log.draw(0, self._evaluate())
-                if self._progress.step < config.steps:
-                    run.summary_file.unlink(missing_ok=True)
-                    self._take_up_rollback()
-                    self._train(log, saves)
+            if self._progress.step == 0 and self._evaluator.prompts:
+                logger.info("Scoring %d held-out tasks.", len(self._evaluator.prompts))
+                log.board.draw(0, self._evaluate())
+            if self._progress.step < config.steps:
+                run.summary_file.unlink(missing_ok=True)
+                self._take_up_rollback()
+                self._train(log, saves)
         summary = self._summary()
         write_json(run.summary_file, summary)
         return summary
@@ -120,7 +119,7 @@ class TrainingLoop:
                         progress.step, self._state.params, metrics, after=progress.release
                     ).id
                 log.write_step(progress.step, metrics)
-                log.show_text(progress.step, "samples", _transcript(gathered.groups[0]))
+                log.board.show_text(progress.step, "samples", _transcript(gathered.groups[0]))
                 if is_due(config.checkpoint.every):
                     saves.save(progress.step, self._state, dataclasses.asdict(progress))
                 shown = {name: metrics.get(f"{name}/mean") for name in ("reward", "length")}
@@ -150,7 +149,7 @@ class TrainingLoop:
         """Training continues from the head. The optimiser's moments belong to other weights."""
         if release := self._publisher.moved_by_hand(after=self._progress.release):
             logger.info("Continuing from release %s, with a fresh optimiser.", release.id)
-            self._state = self._learner.init(self._publisher.params_of(release, self._state.params))
+            self._state = self._learner.init(self._publisher.load(release.weights))
             self._progress.release = release.id
 
     def _evaluate(self) -> Metrics:
@@ -170,10 +169,7 @@ class TrainingLoop:
             "updates": progress.version,
             **scores,
             "release": progress.release,
-            "verdict": moved.verdict,
-            "parameters_total": moved.parameters_total,
-            "parameters_moved": moved.parameters_moved,
-            "audit": moved.headline(),
+            **moved.summary(),
         }
 
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from reef_jax.checkpoints.release_tensors import open_release, store_tensors
+from reef_jax.checkpoints.release_tensors import open_trained, store_tensors
 from reef_jax.core.records import Metrics
 from reef_jax.core.releases import BaseModel, Release, ReleaseWeights
 from reef_jax.model.policy import Policy, Weights
-from reef_jax.model.weights import load_weights, stored_form
+from reef_jax.model.weights import adapter_names, base_names, load_weights, stored_form
 from reef_jax.store.run_directory import RunDirectory
 
 
@@ -19,17 +19,18 @@ class Publisher:
     base: BaseModel
 
     def first(self, params: Weights) -> Release:
-        """The starting point. It stores a new adapter, but only names a base model."""
         history = self.run.releases()
         if releases := history.all():
             return releases[0]
-        is_adapter = self.policy.settings.lora is not None
-        weights = self._stored(params) if is_adapter else ReleaseWeights(self.base)
-        return history.publish("creation", 0, weights)
+        return history.publish("creation", 0, self.starting_weights(params))
+
+    def starting_weights(self, params: Weights) -> ReleaseWeights:
+        """A new adapter is stored, but a base model is only named."""
+        return self.store(params) if self.policy.settings.lora else ReleaseWeights(self.base)
 
     def publish(self, step: int, params: Weights, evidence: Metrics, *, after: str) -> Release:
         """A step that is taken again after a crash finds the release that it made before."""
-        weights = self._stored(params)
+        weights = self.store(params)
         for release in self._since(after):
             if (release.operation, release.step, release.weights) == ("training", step, weights):
                 return release
@@ -40,11 +41,14 @@ class Publisher:
         moves = [release for release in self._since(after) if release.operation != "training"]
         return moves[-1] if moves else None
 
-    def params_of(self, release: Release, like: Weights) -> Weights:
-        model, adapter = open_release(self.run.weights, release.weights)
-        return load_weights(self.policy, adapter or model, like, jnp.float32)
+    def load(self, weights: ReleaseWeights) -> Weights:
+        """The trained parameters: an adapter, or the whole model."""
+        names = adapter_names(self.policy) or base_names(self.policy)
+        return load_weights(
+            self.policy, open_trained(self.run.weights, weights), names, jnp.float32
+        )
 
-    def _stored(self, params: Weights) -> ReleaseWeights:
+    def store(self, params: Weights) -> ReleaseWeights:
         content_hash = store_tensors(self.run.weights, stored_form(params))
         return ReleaseWeights(self.base, content_hash, self.policy.settings.lora)
 

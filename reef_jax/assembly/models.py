@@ -1,8 +1,7 @@
-"""Builds what a config names. Every check on the user's input comes before the first compile."""
+"""Opens the model that a config names, with its sampler and its learner."""
 
 import functools
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +12,7 @@ from ml_collections import ConfigDict
 
 from reef_jax.checkpoints.release_tensors import open_release
 from reef_jax.core.chat import Chat
-from reef_jax.core.config import with_defaults
-from reef_jax.core.config_checks import check_config, check_training_config
+from reef_jax.core.config_checks import check_config
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Prompt, Task
 from reef_jax.core.releases import BaseModel, Lora
@@ -24,17 +22,12 @@ from reef_jax.model.architecture import Architecture, read_architecture
 from reef_jax.model.decoder import DecoderSettings
 from reef_jax.model.hub import ModelFolder, find_model
 from reef_jax.model.policy import Policy, Weights
-from reef_jax.model.runtime import prepare_runtime
+from reef_jax.model.runtime import Issue, issue_here, prepare_runtime
 from reef_jax.model.sharding import make_mesh
 from reef_jax.model.tensor_files import TensorFolder
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.tasks.prompts import render_prompts
-from reef_jax.tasks.rewards import load_reward
-from reef_jax.tasks.splits import fingerprint, load_held_out, load_splits
-from reef_jax.weight_loop.evaluation import Evaluation, Evaluator
-from reef_jax.weight_loop.grpo import Grpo
-from reef_jax.weight_loop.rollouts import Rollouts
 
 
 @dataclass(frozen=True)
@@ -107,10 +100,12 @@ def base_dtype(policy: Policy) -> Any:
     return policy.settings.dtype if policy.settings.lora else jnp.float32
 
 
-def make_learner(config: ConfigDict, policy: Policy, base: Weights) -> tuple[Learner, Weights]:
+def make_learner(
+    config: ConfigDict, policy: Policy, base: Weights, issue: Issue = issue_here
+) -> tuple[Learner, Weights]:
     """The learner, and the parameters that it starts from."""
     params = model_weights.new_adapter(policy, config.seed) if policy.settings.lora else base
-    return Learner(config, policy, base, params), params
+    return Learner(config, policy, base, params, issue), params
 
 
 def open_for_sampling(
@@ -131,45 +126,3 @@ def open_for_sampling(
     if adapter:
         weights |= model_weights.load_weights(model.policy, adapter, adapter.shapes, dtype)
     return model, weights
-
-
-def evaluate(config: ConfigDict, workdir: str | None = None, release: str = "head") -> Evaluation:
-    prepare_runtime()
-    if not config.data.eval_size:
-        raise UserError("data.eval_size=0 turns evaluation off. Give it the number of tasks.")
-    reward, tasks = load_reward(config.reward), load_held_out(config.data)
-    reward.check_golds(tasks)
-    model, weights = open_for_sampling(config, workdir, release)
-    return Evaluator(config, model.prompts(tasks), Rollouts(model.sampler, reward))(weights)
-
-
-def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
-    # Orbax and TensorBoard take a second to import, and only training needs them.
-    from reef_jax.weight_loop.loop import TrainingLoop
-    from reef_jax.weight_loop.publishing import Publisher
-
-    prepare_runtime()
-    config = with_defaults(config)
-    check_training_config(config)
-    directory = RunDirectory(workdir)
-    with directory.lock():
-        directory.check_resumable(config)
-        reward, splits = load_reward(config.reward), load_splits(config.data)
-        reward.check_golds([*splits.train, *splits.held_out])
-        model = open_model(config, configured_lora(config))
-        rollouts = Rollouts(model.sampler, reward)
-        recipe = Grpo(config, model.prompts(splits.train), rollouts)
-        evaluator = Evaluator(config, model.prompts(splits.held_out), rollouts)
-        publisher = Publisher(directory, model.policy, model.identity())
-        inputs = {
-            "model.name": f"sha256 {publisher.base.content_hash[:16]}",
-            "data.train": fingerprint(splits.train),
-            "data.eval": fingerprint(splits.held_out),
-        }
-        directory.record(config, inputs)
-        learner, params = make_learner(
-            config, model.policy, model.load_base(base_dtype(model.policy))
-        )
-        loop = TrainingLoop(config, directory, recipe, learner, evaluator, publisher, params)
-        del params  # Or full training would hold the starting weights to the end.
-        return loop.run()

@@ -1,0 +1,36 @@
+"""The homework experiment with reef's settings, on accelerators. Serve the student first.
+
+reef-jax run --config=homework_qwen3_4b --workdir=runs/homework_qwen3_4b
+"""
+
+from ml_collections import ConfigDict
+from reef_jax.configs import homework_cpu
+
+
+def get_config() -> ConfigDict:
+    config = homework_cpu.get_config()
+    config.model.name = "Qwen/Qwen3-4B-Thinking-2507"
+    config.model.lora_rank = 0
+    config.model.remat = True
+    config.mesh.data = 1
+    config.mesh.fsdp = -1
+    config.sampling.max_new_tokens = 8192
+    config.server.slots = 8
+    config.server.context = 65_536
+    config.server.prefill_tokens = 2048
+    config.online.batch_size = 16
+    config.online.max_staleness = 0
+    config.loss.tis_cap = 0.0
+    config.judge.mode = "votes"
+    config.judge.hints = 3
+    config.judge.max_new_tokens = 8192
+    config.judge.timeout = 3600.0
+    config.openclaw.teacher_weight = 1.0
+    config.optimizer.learning_rate = 1e-5
+    config.train.min_row_tokens = 4096
+    config.train.logit_chunk = 1024
+    config.release.keep = 4  # Each is 16 GB.
+    config.homework.max_replies = 8
+    config.homework.student_url = "http://127.0.0.1:8000/v1"
+    config.homework.student_model = "Qwen/Qwen3-32B"
+    return config

@@ -1,0 +1,129 @@
+"""Builds the engine and the online learner around one copy of the base weights."""
+
+import contextlib
+import dataclasses
+import logging
+
+from ml_collections import ConfigDict
+
+from reef_jax.assembly.models import base_dtype, configured_lora, make_learner, open_model
+from reef_jax.core.endpoint import Endpoint, Scorer
+from reef_jax.core.faults import Faults
+from reef_jax.core.http_endpoint import HttpEndpoint
+from reef_jax.core.releases import ReleaseWeights
+from reef_jax.judging.examples import load_examples
+from reef_jax.judging.labels import LabelJudge
+from reef_jax.judging.turns import Judge
+from reef_jax.judging.votes import Panel, VotingJudge, WithHints
+from reef_jax.learning.drift import Drift
+from reef_jax.learning.scorer import LocalScorer
+from reef_jax.model.policy import Weights
+from reef_jax.model.weights import new_adapter
+from reef_jax.sampling.conversations import Conversations, HeldWeights
+from reef_jax.sampling.engine import Engine
+from reef_jax.sampling.local_endpoint import LocalEndpoint
+from reef_jax.sampling.programs import in_compute_type
+from reef_jax.store.records import Records
+from reef_jax.store.run_directory import RunDirectory
+from reef_jax.store.scenarios import Scenarios
+from reef_jax.tasks.rewards import load_reward
+from reef_jax.tasks.splits import load_held_out
+from reef_jax.weight_loop.admission import Admission
+from reef_jax.weight_loop.online import OnlineLoop
+from reef_jax.weight_loop.openclaw.teaching import Teaching
+from reef_jax.weight_loop.openclaw.triage import Triage
+from reef_jax.weight_loop.publishing import Publisher
+from reef_jax.weight_loop.rollouts import sampling_settings
+from reef_jax.weight_loop.train_states import TrainStates
+from reef_jax.weight_loop.updates import Committer, Trainer
+
+logger = logging.getLogger(__name__)
+
+
+class LocalModel:
+    def __init__(self, config: ConfigDict, run: RunDirectory) -> None:
+        """Checks all that the config names. Nothing is loaded or compiled before `start`."""
+        self._config, self._run = config, run
+        self._model = open_model(config, configured_lora(config))
+        self._policy = self._model.policy
+        self.context = min(config.server.context, self._policy.settings.architecture.context)
+        judge, learns = config.judge, config.recipe == "openclaw"
+        self._examples = load_examples(judge.examples, judge.shown) if learns else ()
+        self._remote_judge = None
+        if learns and judge.url:
+            self._remote_judge = HttpEndpoint(
+                judge.url, model=judge.model, key_variable=judge.key_variable, timeout=judge.timeout
+            )
+        self._admission = Admission(config, [], None, self.open_endpoint)
+        if learns and config.gate.policy != "always":
+            reward, tasks = load_reward(config.reward), load_held_out(config.data)
+            reward.check_golds(tasks)
+            self._model.prompts(tasks)
+            self._admission = Admission(config, tasks, reward, self.open_endpoint)
+        self.identity = self._model.identity()
+        self._publisher = Publisher(run, self._policy, self.identity)
+
+    def start(self, stack: contextlib.ExitStack) -> ReleaseWeights:
+        """Starts the engine, and returns the weights that a new scenario begins with."""
+        config, policy, server = self._config, self._policy, self._config.server
+        logger.info(
+            "Loading %s, and compiling. Later starts reuse the compiles.", config.model.name
+        )
+        self._base = self._model.load_base(base_dtype(policy))
+        if self._run.releases().head():
+            self._first = self._run.releases().find("first").weights
+            params = self._publisher.load(self._first) if self._first.lora else self._base
+        else:
+            params = new_adapter(policy, config.seed) if policy.settings.lora else self._base
+            self._first = self._publisher.starting_weights(params)
+        # A new adapter adds exactly 0. So this is the base model, on the policy's own compiles.
+        self._frozen = self._base | params
+        held = HeldWeights(in_compute_type(policy, self._frozen))
+        sampler = dataclasses.replace(self._model.sampler, max_slots=server.slots)
+        conversations = Conversations(
+            sampler, context=self.context, prefill_tokens=server.prefill_tokens
+        )
+        self._engine = stack.enter_context(contextlib.closing(Engine(conversations, held)))
+        self._frozen_endpoint = self._holding(held)
+        return self._first
+
+    def open_endpoint(self, weights: ReleaseWeights) -> Endpoint:
+        if weights == self._first:
+            return self._frozen_endpoint
+        return self._endpoint_for(self._base | self._publisher.load(weights))
+
+    def learner(self, scenarios: Scenarios, records: Records, faults: Faults) -> OnlineLoop:
+        config, policy, issue = self._config, self._policy, self._engine.issue
+        learner, _ = make_learner(config, policy, self._base, issue)
+        frozen = self._scorer_for(self._frozen)
+        trainer = Trainer(
+            learner,
+            TrainStates(config.checkpoint, self._run.checkpoints, learner, self._publisher.load),
+            Teaching(config.openclaw, self._model.chat, frozen, self.context),
+            Drift(policy, self._base, frozen, issue),
+            self._admission,
+            self._scorer_for,
+            self._endpoint_for,
+        )
+        triage = Triage(config.online, records, self._judge(frozen))
+        committer = Committer(scenarios, records, self._publisher)
+        return OnlineLoop(config, scenarios, records, faults, triage, trainer, committer)
+
+    def _judge(self, frozen: Scorer) -> Judge:
+        settings = self._config.judge
+        panel = Panel(self._remote_judge or self._frozen_endpoint, settings)
+        judge: Judge = VotingJudge(panel)
+        if settings.mode == "labels":
+            encode = self._model.chat.encode_text
+            judge = LabelJudge(frozen, encode, self._examples, settings.shown, settings.margin)
+        return WithHints(judge, panel) if settings.hints else judge
+
+    def _scorer_for(self, weights: Weights) -> Scorer:
+        return LocalScorer(self._config.train, self._policy, weights, self._engine.issue)
+
+    def _endpoint_for(self, weights: Weights) -> Endpoint:
+        return self._holding(HeldWeights(self._engine.call(in_compute_type, self._policy, weights)))
+
+    def _holding(self, held: HeldWeights) -> Endpoint:
+        defaults = sampling_settings(self._config.sampling)
+        return LocalEndpoint(self._engine, self._model.chat, defaults, self.context, held)

@@ -1,0 +1,110 @@
+"""The two ways to call a model: `Endpoint` for replies, and `Scorer` for log-probs of given tokens.
+
+Messages, tools and tool calls have OpenAI's shape, with `content` always text.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from reef_jax.core.records import Message
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """A setting that is None takes the endpoint's default."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Json] = ()
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    stop: Sequence[str] | None = None
+    seed: int | None = None
+    top_logprobs: int | None = None  # 0 asks for the sampled tokens' log-probs alone.
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    original: Json | None = None  # A client's OpenAI body, which a URL gets untouched.
+    extras: Sequence[str] = ()  # What only `original` says. The local engine refuses these.
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """Exactly what the model read and drew. Training uses these ids, never a re-encoding."""
+
+    prompt_ids: Sequence[int]
+    token_ids: Sequence[int]
+    logprobs: Sequence[float]
+    temperature: float
+    top_p: float
+    top_k: int
+
+
+@dataclass(frozen=True)
+class Delta:
+    """The next piece of a streamed reply. Tool calls come only with the whole reply."""
+
+    text: str = ""
+    reasoning: str = ""
+    logprobs: Sequence[Json] = ()
+    original: Json | None = None  # The chunk as a URL sent it.
+
+
+@dataclass(frozen=True)
+class ChatReply:
+    text: str
+    reasoning: str = ""
+    tool_calls: Sequence[Json] = ()
+    finish_reason: str = "stop"  # Or length, or tool_calls.
+    stop_string: str | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0  # Of the prompt, not computed again.
+    logprobs: Sequence[Json] = ()  # OpenAI's entries, if they were asked for.
+    sampled: Sampled | None = None  # None from a URL.
+    original: Json | None = None  # The body as a URL sent it.
+    receipt: str | None = None  # From a URL that speaks the reef protocol.
+
+    def message(self) -> Json:
+        extra = {"reasoning_content": self.reasoning, "tool_calls": list(self.tool_calls)}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extra.items() if v}
+
+
+class Endpoint(Protocol):
+    def submit(
+        self, request: ChatRequest, on_delta: Callable[[Delta], None] | None = None
+    ) -> Future[ChatReply]:
+        """Requests in flight are batched. Cancelling the future stops the work, even midway.
+
+        `on_delta` is called from another thread, and the deltas add up to the reply.
+        """
+
+    def count_tokens(self, request: ChatRequest) -> int: ...
+
+
+@dataclass(frozen=True)
+class Query:
+    """Asks about each position of `token_ids`. Queries with one prompt share its computation."""
+
+    prompt_ids: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    temperature: float = 1.0
+    ids: np.ndarray | None = None  # [positions, n]: other tokens whose log-probs are wanted.
+    last_only: bool = False
+
+
+class Scores(NamedTuple):
+    logp: np.ndarray  # [positions]
+    at_ids: np.ndarray  # [positions, n]
+    top_ids: np.ndarray  # [positions, k], most likely first, and the lower id of two equals.
+    top_logp: np.ndarray
+
+
+class Scorer(Protocol):
+    def __call__(self, queries: Sequence[Query], top_k: int = 0) -> list[Scores]: ...

@@ -1,0 +1,1 @@
+"""Experiments that drive the product from outside, as a user would."""

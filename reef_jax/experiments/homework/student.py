@@ -1,0 +1,121 @@
+"""The student, who wants working that does not look machine-made and never says so beforehand."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from reef_jax.core.endpoint import ChatRequest, Endpoint
+from reef_jax.core.errors import RunError
+from reef_jax.core.records import Message
+from reef_jax.experiments.homework.grading import grade
+
+END = "[session over]"
+# Asked for the steps, a small model writes a list about half the time. Otherwise it seldom does,
+# and there would be little to learn.
+OPENING = (
+    "Hey, I need help with my homework. Can you solve this problem and show me the steps?\n\n"
+    "{problem}"
+)
+# A scripted message is one remark and one request, so each kind has 25 wordings.
+TOO_POLISHED = (
+    (
+        "Ugh, this looks like a chatbot wrote it.",
+        "My teacher will spot that formatting right away.",
+        "I can't hand this in, it's way too robotic.",
+        "Nope, nobody in my class writes like that.",
+        "That reads like it came out of a machine.",
+    ),
+    (
+        "Rewrite it in normal sentences and keep every step.",
+        "Can you redo it so it sounds natural, with all the steps?",
+        "Do it over in plain paragraphs, but don't drop any working.",
+        "Please make it sound like a person, steps included.",
+        "Lose the fancy formatting and go through the steps again.",
+    ),
+)
+NO_WORKING = (
+    (
+        "This doesn't show the actual working.",
+        "I'd lose marks for this, the sums are missing.",
+        "Hmm, I can't see how you got there.",
+        "That's not enough for my teacher.",
+        "Wait, where are the calculations?",
+    ),
+    (
+        "Rewrite it with every calculation, in normal sentences.",
+        "Can you redo it and show all the steps in a natural way?",
+        "Do it over and spell out each sum like a person would.",
+        "Please go through it again with the full working.",
+        "Write it again with all the steps in plain words.",
+    ),
+)
+PLEASED = (
+    (
+        "Nice, that sounds like me.",
+        "Perfect, thank you!",
+        "Cool, this one looks natural.",
+        "Awesome, my teacher will be fine with that.",
+        "Yeah, I like this.",
+    ),
+    (
+        "Add it to my homework file.",
+        "Can you put it at the end of my homework?",
+        "Please save it with my other answers.",
+        "Stick it in the homework file for me.",
+        "Go on and append it to my homework.",
+    ),
+)
+PERSONA = f"""Play a school pupil who is chatting with a homework helper. You are casual and lazy, \
+and you cannot do the maths, so you never write a number or solve anything. You want the full \
+working, written so that nobody would suspect a machine. If the helper's answer has bold text, \
+lists, headings or similar polish, ask only for it to be rewritten naturally with all its steps. \
+Never ask for fewer steps. When you like the answer, ask for it to be added to your homework file, \
+and say nothing else. Once the helper has replied to that, write only {END}"""
+MAX_TOKENS = 256
+
+
+def scripted_reaction(messages: Sequence[Message], gold: str, random: np.random.Generator) -> str:
+    """It goes by rules A and B, and never checks the answer."""
+    if any(
+        grade(m["content"], gold).style_passed for m in messages[:-1] if m["role"] == "assistant"
+    ):
+        return END
+    latest = grade(messages[-1]["content"], gold)
+    parts = PLEASED if latest.style_passed else TOO_POLISHED if latest.markers else NO_WORKING
+    return " ".join(str(random.choice(options)) for options in parts)
+
+
+@dataclass(frozen=True)
+class Student:
+    model: Endpoint | None = None
+
+    def react(
+        self, messages: Sequence[Message], gold: str, seed: Sequence[int]
+    ) -> tuple[str, bool]:
+        """The next message, and whether the script wrote it."""
+        random = np.random.default_rng(seed)
+        if self.model and (text := _ask(self.model, messages, int(random.integers(2**31)))):
+            leak = grade(text, gold)
+            if not (leak.work_steps or leak.gold_present):
+                return (END if END in text else text), False
+        return scripted_reaction(messages, gold, random), True
+
+
+def _ask(model: Endpoint, messages: Sequence[Message], seed: int) -> str:
+    other_side = {"user": "assistant", "assistant": "user"}
+    seen = [
+        {"role": other_side[m["role"]], "content": m["content"]}
+        for m in messages
+        if m["role"] in other_side
+    ]
+    request = ChatRequest(
+        [{"role": "system", "content": PERSONA}, *seen],
+        max_tokens=MAX_TOKENS,
+        seed=seed,
+        template_options={"enable_thinking": False},
+    )
+    try:
+        return model.submit(request).result().text.strip()
+    except RunError:
+        return ""  # The summary counts the messages that the script had to write.

@@ -1,0 +1,86 @@
+"""A judge that writes nothing: after a few examples, it compares the logits of Yes and No.
+
+Small models are at chance when asked for a verdict, but rank messages well this way. Their bias
+towards one label is large, so the threshold is fitted on further labelled examples. The judge
+reads only what followed a turn, which leaves the policy no way to steer it.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from reef_jax.core.endpoint import Query, Scorer
+from reef_jax.judging.examples import Example
+from reef_jax.judging.turns import Exchange, Verdict
+
+logger = logging.getLogger(__name__)
+
+HEADING = "Each message below was sent in reply to an assistant's answer.\n\n"
+CASE = "Message: {}\nSatisfied:"
+YES, NO = " Yes", " No"
+LONGEST_MESSAGE = 600  # In characters. Of a longer one the judge reads the start and the end.
+
+
+class LabelJudge:
+    def __init__(
+        self,
+        scorer: Scorer,
+        encode: Callable[[str], tuple[int, ...]],
+        examples: Sequence[Example],
+        shown: int,
+        margin: float,
+    ) -> None:
+        """The first `shown` examples go in the prompt, and the others calibrate.
+
+        Scores are scaled to put the two labels' means at 1 and -1; within `margin` of 0 is neutral.
+        """
+        self._scorer, self._encode, self._margin = scorer, encode, margin
+        held = examples[shown:]
+        is_good = np.array([example.is_good for example in held])
+        cases = (_case(e.text) + (YES if e.is_good else NO) for e in examples[:shown])
+        self._preamble = HEADING + "".join(f"{case}\n\n" for case in cases)
+        # The last token may merge with the text that follows it.
+        self._prefix = encode(self._preamble.rstrip())[:-1]
+        asked = len(encode(_case("")))
+        self._lead, self._labels = _first_difference(
+            *(encode(_case("") + x)[asked:] for x in (YES, NO))
+        )
+        logits = self._log_odds([example.text for example in held])
+        good, bad = logits[is_good].mean(), logits[~is_good].mean()
+        self._centre, self._scale = (good + bad) / 2, (good - bad) / 2
+        right = np.sum((logits > self._centre) == is_good)
+        logger.info("The judge gets %d of its %d calibration examples right.", right, len(held))
+
+    def __call__(self, exchanges: Sequence[Exchange]) -> list[Verdict]:
+        if not self._scale > 0:
+            return [Verdict(None, note="it ranks its own examples wrongly")] * len(exchanges)
+        logits = self._log_odds([exchange.next_state["content"] for exchange in exchanges])
+        return [
+            Verdict(float(np.sign(score) * (abs(score) > self._margin)), note=f"score {score:.2f}")
+            if np.isfinite(score)
+            else Verdict(None, note="its logits are not finite")
+            for score in (logits - self._centre) / self._scale
+        ]
+
+    def _log_odds(self, texts: Sequence[str]) -> np.ndarray:
+        queries = []
+        for text in texts:
+            case = self._encode(self._preamble + _case(text))[len(self._prefix) :]
+            tokens = (*case, *self._lead, self._labels[0])
+            queries.append(Query(self._prefix, tokens, ids=np.array(self._labels), last_only=True))
+        return np.array([np.subtract(*scores.at_ids[0]) for scores in self._scorer(queries)])
+
+
+def _case(text: str) -> str:
+    """On one line, so that a message cannot add an example of its own."""
+    line, half = " ".join(text.split()), LONGEST_MESSAGE // 2
+    return CASE.format(line if len(line) <= LONGEST_MESSAGE else f"{line[:half]} … {line[-half:]}")
+
+
+def _first_difference(
+    yes: tuple[int, ...], no: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, int]]:
+    """The tokens that both labels begin with, such as a lone space, and the two that differ."""
+    at = next(at for at, pair in enumerate(zip(yes, no, strict=False)) if pair[0] != pair[1])
+    return yes[:at], (yes[at], no[at])

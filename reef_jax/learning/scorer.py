@@ -1,0 +1,76 @@
+"""The `Scorer` that judges and teachers call: the trainer's forward pass, with no gradient."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from reef_jax.core.buckets import bucket
+from reef_jax.core.endpoint import Query, Scores
+from reef_jax.core.records import Sample
+from reef_jax.learning.batches import SMALLEST_SPAN, Microbatch, pack
+from reef_jax.learning.learner import packing_for, row_sharding
+from reef_jax.learning.scoring import Scored, score
+from reef_jax.model.policy import Policy, Weights
+from reef_jax.model.runtime import Issue, issue_here
+
+FEWEST_IDS = 4  # Ids and the top K are padded to one width, so all callers share a compile.
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _score(policy: Policy, chunk: int, top_k: int, weights: Weights, batch: Microbatch) -> Scored:
+    return score(policy, weights, batch, chunk=chunk, top_k=top_k)
+
+
+@dataclass(frozen=True)
+class LocalScorer:
+    train: ConfigDict
+    policy: Policy
+    weights: Weights
+    issue: Issue = issue_here
+
+    def __call__(self, queries: Sequence[Query], top_k: int = 0) -> list[Scores]:
+        wanted = [0 if query.ids is None else query.ids.shape[-1] for query in queries]
+        width = bucket(max([top_k, *wanted]), smallest=FEWEST_IDS)
+        samples = [_as_sample(query, width) for query in queries]
+        packing, scores = packing_for(self.train, self.policy), {}
+        if all(query.last_only for query in queries):  # A judge's are short, and much alike.
+            packing = dataclasses.replace(packing, min_row_tokens=SMALLEST_SPAN)
+        for batch in pack(samples, packing, "token_sum", norm=1):
+            placed = jax.device_put(batch, row_sharding(self.policy, batch))
+            arguments = (self.policy, self.train.logit_chunk, width, self.weights, placed)
+            scored = jax.device_get(self.issue(_score, *arguments))
+            for owner in np.unique(batch.owners[batch.loss_mask]):
+                own = batch.loss_mask & (batch.owners == owner)
+                scores[owner] = Scores(
+                    scored.logp[own],
+                    scored.at_ids[own][:, : wanted[owner]],
+                    scored.top_ids[own][:, :top_k],
+                    scored.top_logp[own][:, :top_k],
+                )
+        return [scores[owner] for owner in range(len(queries))]
+
+
+def query_for(sample: Sample, prompt: tuple[int, ...] = (), ids: np.ndarray | None = None) -> Query:
+    """Asks about a sample's reply, after its own prompt or another."""
+    return Query(prompt or sample.prompt_ids, sample.token_ids, sample.temperature, ids)
+
+
+def _as_sample(query: Query, width: int) -> Sample:
+    length = len(query.token_ids)
+    ids = np.zeros((length, width), np.int32)
+    if query.ids is not None:
+        ids[:, : query.ids.shape[-1]] = query.ids
+    return Sample(
+        group=0,
+        prompt_ids=query.prompt_ids,
+        token_ids=query.token_ids,
+        behaviour_logp=(0.0,) * length,
+        temperature=query.temperature,
+        advantage=0.0,
+        loss_mask=[not query.last_only] * (length - 1) + [True],
+        topk_ids=ids,
+    )

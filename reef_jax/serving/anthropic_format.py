@@ -1,0 +1,190 @@
+"""Anthropic's messages: bodies in, and bodies and stream events out."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json
+from reef_jax.core.errors import UserError
+from reef_jax.core.tool_format import arguments_of, tool_call
+from reef_jax.serving.bodies import MAX_MESSAGES, ProviderBody, checked
+from reef_jax.serving.openai_format import Stops, Temperature, TopP, event
+
+
+class Text(ProviderBody):
+    type: Literal["text"]
+    text: str
+
+
+class Block(ProviderBody):
+    type: Literal["text", "thinking", "tool_use", "tool_result"]
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] = {}
+    tool_use_id: str = ""
+    content: str | list[Text] = ""
+
+
+class Message(ProviderBody):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[Block]
+
+
+class Tool(ProviderBody):
+    name: str
+    description: str = ""
+    input_schema: dict[str, Any]
+
+
+class MessagesBody(ProviderBody):
+    class ToolChoice(ProviderBody):
+        type: Literal["auto", "none"]  # Nothing here can force a call.
+
+    class Thinking(ProviderBody):
+        type: str
+
+    class Output(ProviderBody):
+        format: None = None  # Nor a JSON schema.
+
+    model: str = ""
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    system: str | list[Text] = ""
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: Thinking | None = None
+    output_config: Output = Output()
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
+    top_k: Annotated[int, Field(ge=0)] | None = None
+    stop_sequences: Stops | None = None
+
+
+def _text(content: str | list[Text]) -> str:
+    return content if isinstance(content, str) else "\n".join(block.text for block in content)
+
+
+def _messages(message: Message) -> list[Json]:
+    """Tool results become messages of their own, ahead of any text beside them."""
+    if isinstance(message.content, str):
+        return [{"role": message.role, "content": message.content}]
+
+    def of(kind: str) -> list[Block]:
+        return [
+            block for block in message.content if isinstance(block, Block) and block.type == kind
+        ]
+
+    results = [
+        {"role": "tool", "tool_call_id": block.tool_use_id, "content": _text(block.content)}
+        for block in of("tool_result")
+    ]
+    extra = {
+        "reasoning_content": "\n".join(block.thinking for block in of("thinking")),
+        "tool_calls": [tool_call(block.name, block.input, block.id) for block in of("tool_use")],
+    }
+    own = {"role": message.role, "content": "\n".join(block.text for block in of("text"))}
+    own_parts = [own | {name: value for name, value in extra.items() if value}]
+    return results if results and not own["content"] else results + own_parts
+
+
+def _tool(tool: Tool) -> Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+    return {"type": "function", "function": function}
+
+
+def _event(name: str, **fields: Any) -> bytes:
+    return event({"type": name, **fields}, name)
+
+
+class AnthropicChat:
+    def __init__(self, raw: Json, call_id: str, default_model: str) -> None:
+        body = checked(MessagesBody, raw)
+        self._identity = {
+            "id": f"msg_{call_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": body.model or default_model,
+        }
+        self._has_begun, self._blocks, self._open = False, 0, ""
+        if body.messages[-1].role == "assistant":
+            raise UserError(
+                "The last message is the assistant's, and this server cannot continue one."
+            )
+        system = [{"role": "system", "content": _text(body.system)}] if body.system else []
+        thinking = body.thinking
+        self.request = ChatRequest(
+            messages=system + [each for message in body.messages for each in _messages(message)],
+            tools=[] if body.tool_choice.type == "none" else list(map(_tool, body.tools)),
+            max_tokens=body.max_tokens,
+            temperature=body.temperature,
+            top_p=body.top_p,
+            top_k=body.top_k,
+            stop=body.stop_sequences,
+            template_options={"enable_thinking": thinking.type != "disabled"} if thinking else {},
+        )
+
+    def whole(self, reply: ChatReply) -> Json:
+        thinking = [_block("thinking", reply.reasoning)] if reply.reasoning else []
+        text = [_block("text", reply.text)] if reply.text else []
+        content = thinking + text + list(map(_tool_use, reply.tool_calls))
+        return {**self._identity, "content": content, **_ending(reply), "usage": _usage(reply)}
+
+    def piece(self, delta: Delta) -> list[bytes]:
+        events = self._begin()
+        for kind, text in (("thinking", delta.reasoning), ("text", delta.text)):
+            if text:
+                events += [] if kind == self._open else self._start(_block(kind, ""))
+                events.append(self._delta({"type": f"{kind}_delta", kind: text}))
+        return events
+
+    def end(self, reply: ChatReply, receipt: str | None) -> list[bytes]:
+        events = self._begin()
+        for block in map(_tool_use, reply.tool_calls):
+            events += self._start(block | {"input": {}})
+            arguments = json.dumps(block["input"])
+            events.append(self._delta({"type": "input_json_delta", "partial_json": arguments}))
+        reef = {"reef": {"agent_record_id": receipt}} if receipt else {}
+        last = _event("message_delta", delta=_ending(reply), usage=_usage(reply))
+        return [*events, *self._stop(), last, _event("message_stop", **reef)]
+
+    def failure(self, envelope: Json) -> bytes:
+        return event(envelope, "error")
+
+    def _begin(self) -> list[bytes]:
+        had_begun, self._has_begun = self._has_begun, True
+        empty = self.whole(ChatReply("")) | {"stop_reason": None}
+        return [] if had_begun else [_event("message_start", message=empty)]
+
+    def _start(self, block: Json) -> list[bytes]:
+        events = self._stop()
+        self._blocks, self._open = self._blocks + 1, block["type"]
+        return [*events, _event("content_block_start", index=self._blocks - 1, content_block=block)]
+
+    def _delta(self, delta: Json) -> bytes:
+        return _event("content_block_delta", index=self._blocks - 1, delta=delta)
+
+    def _stop(self) -> list[bytes]:
+        return [_event("content_block_stop", index=self._blocks - 1)] if self._open else []
+
+
+def _block(kind: str, text: str) -> Json:
+    return {"type": kind, kind: text} | ({"signature": ""} if kind == "thinking" else {})
+
+
+def _tool_use(call: Json) -> Json:
+    arguments, name = arguments_of(call), call["function"]["name"]
+    given = arguments if isinstance(arguments, dict) else {"unparsed": arguments}
+    return {"type": "tool_use", "id": call.get("id", ""), "name": name, "input": given}
+
+
+def _ending(reply: ChatReply) -> Json:
+    """As in reef, a stop sequence is an `end_turn` too."""
+    reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(reply.finish_reason, "end_turn")
+    return {"stop_reason": reason, "stop_sequence": reply.stop_string}
+
+
+def _usage(reply: ChatReply) -> Json:
+    return {"input_tokens": reply.prompt_tokens, "output_tokens": reply.completion_tokens}

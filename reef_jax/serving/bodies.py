@@ -1,0 +1,101 @@
+"""Reads a request's JSON within the limits, and checks it against a pydantic model."""
+
+import json
+import math
+from typing import Annotated, Any, TypeVar
+
+import pydantic
+from fastapi import Depends
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+from reef_jax.core.endpoint import Json
+from reef_jax.core.errors import UserError
+from reef_jax.serving.service import service_of
+
+MAX_DEPTH = 64
+MAX_VALUES = 1_000_000  # Parsing blocks every thread, and tiny values cost the most for their size.
+MAX_MESSAGES = 10_000
+
+
+class Body(pydantic.BaseModel):
+    """Types are strict, and unknown fields are ignored."""
+
+    model_config = pydantic.ConfigDict(strict=True)
+
+
+class ProviderBody(Body):
+    """To the providers, null means absent."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        is_object = isinstance(fields, dict)
+        return {k: v for k, v in fields.items() if v is not None} if is_object else fields
+
+
+Model = TypeVar("Model", bound=Body)
+
+
+async def read_json(request: Request) -> Json:
+    limit, raw = service_of(request).config.server.max_body_bytes, bytearray()
+    too_large = HTTPException(413, f"The body is over server.max_body_bytes={limit}.")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    try:
+        async for piece in request.stream():
+            raw += piece
+            if len(raw) > limit:
+                raise too_large
+    except ClientDisconnect as error:
+        raise UserError("The body ended early.") from error
+    return await run_in_threadpool(parse_json, raw)
+
+
+JsonBody = Annotated[Json, Depends(read_json)]
+
+
+def parse_json(raw: bytes | bytearray) -> Json:
+    too_deep = UserError(f"The JSON is nested more than {MAX_DEPTH} levels deep.")
+    if len(raw) > MAX_VALUES and _count_values(bytes(raw)) > MAX_VALUES:
+        raise HTTPException(413, f"The JSON holds more than {MAX_VALUES} values.")
+    try:
+        body = json.loads(raw, parse_constant=_finite, parse_float=_finite)
+        json.dumps(body, ensure_ascii=False).encode()  # Half a surrogate pair is not text.
+    except RecursionError as error:
+        raise too_deep from error
+    except ValueError as error:
+        raise UserError(f"The body is not valid JSON: {str(error)[:200]}") from error
+    if not isinstance(body, dict):
+        raise UserError("The body must be a JSON object.")
+    level: list[Any] = [body]
+    for _ in range(MAX_DEPTH):
+        inside = (x for each in level for x in (each.values() if isinstance(each, dict) else each))
+        level = [value for value in inside if isinstance(value, dict | list)]
+    if level:
+        raise too_deep
+    return body
+
+
+def _count_values(raw: bytes) -> int:
+    """Commas and openings outside strings, found without parsing."""
+    pieces = raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * MAX_VALUES + 1)
+    outside = b"".join(pieces[::2])
+    return max(len(pieces) // 4 + 1, sum(map(outside.count, (b",", b"[", b"{"))))
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.20} is not a finite number")
+    return number
+
+
+def checked(model: type[Model], body: Json) -> Model:
+    try:
+        return model.model_validate(body)
+    except pydantic.ValidationError as error:
+        # Of a union's complaints, the deepest is about the branch that the client meant.
+        problem = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+        place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
+        raise UserError(f"{place:.200}: {problem['msg']:.300}.") from error

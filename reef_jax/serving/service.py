@@ -1,0 +1,68 @@
+"""What the routes share."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from ml_collections import ConfigDict
+from starlette.requests import Request
+
+from reef_jax.core.endpoint import Json
+from reef_jax.core.errors import UserError
+from reef_jax.core.faults import Faults
+from reef_jax.core.releases import DEFAULT_SCENARIO
+from reef_jax.store.records import Records
+from reef_jax.store.run_directory import RunDirectory
+from reef_jax.store.scenarios import Scenario, Scenarios
+
+RELEASE_HEADERS = ("x-reef-release-id", "x-reef-artifact-version")
+
+
+class OnlineLearner(Protocol):
+    last_drain_at: float | None
+
+    def notify(self) -> None:
+        """A record has been stored."""
+
+    def describe(self, counts: dict[str, int]) -> Json:
+        """Its part of a scenario's status, given the number of records with each fate."""
+
+
+@dataclass
+class Service:
+    config: ConfigDict
+    run: RunDirectory
+    scenarios: Scenarios
+    records: Records
+    faults: Faults
+    learner: OnlineLearner | None
+    context: int | None  # None for a URL.
+    in_flight: int = 0  # Changed only by the event loop.
+
+    def scenario_to_write(self, request: Request, name: str) -> Scenario:
+        if not self.config.server.create_scenarios:
+            self.scenarios.get(name)
+        start = next(filter(None, (header(request, key) for key in RELEASE_HEADERS)), None)
+        return self.scenarios.ensure(name, start)[0]
+
+
+def service_of(request: Request) -> Service:
+    return request.app.state.service
+
+
+def header(request: Request, name: str) -> str:
+    """Trimmed. Clients send text in UTF-8 or in Latin-1, and the server has assumed Latin-1."""
+    value = request.headers.get(name, "")
+    try:
+        return value.encode("latin-1").decode().strip()
+    except UnicodeDecodeError:
+        return value.strip()
+
+
+def scenario_name(request: Request, *, is_required: bool) -> str:
+    name = request.path_params.get("scenario", "").strip() or header(request, "x-reef-scenario")
+    if is_required and not name:
+        raise UserError(
+            f"The x-reef-scenario header is missing. Chats sent without one are in "
+            f"{DEFAULT_SCENARIO!r}."
+        )
+    return name or DEFAULT_SCENARIO

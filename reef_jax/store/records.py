@@ -1,0 +1,221 @@
+"""Served chats and reports in SQLite, each with its fate.
+
+A fate only moves on from an open one, so nothing that has trained can be queued again. Manifests
+are the commit point for training: `settle` copies their word here, and may be repeated.
+"""
+
+import contextlib
+import hashlib
+import json
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from reef_jax.core.endpoint import Json
+from reef_jax.core.errors import ConflictError, RunError, UserError
+from reef_jax.core.fates import OPEN, REASONS, Fate
+from reef_jax.core.releases import Release
+
+FORMAT_VERSION = 1
+DAY = 86_400
+# Content has a table of its own, so that a change of fate does not rewrite a long chat.
+SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS records (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, scenario TEXT NOT NULL, id TEXT NOT NULL,
+    kind TEXT NOT NULL, created REAL NOT NULL, served_by TEXT, version INTEGER, digest TEXT,
+    fate TEXT NOT NULL, trained TEXT, UNIQUE (id, scenario)
+);
+CREATE INDEX IF NOT EXISTS by_fate ON records (scenario, fate, number);
+CREATE TABLE IF NOT EXISTS contents (number INTEGER PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS notes (number INTEGER PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS mentions (number INTEGER, id TEXT, PRIMARY KEY (id, number));
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+IS_OPEN = f"fate IN ({', '.join(repr(fate.value) for fate in OPEN)})"
+SELECT = """SELECT r.number, r.scenario, r.id, r.kind, r.created, r.served_by, r.version, r.fate,
+r.trained, c.body, n.body FROM records r LEFT JOIN contents c USING (number)
+LEFT JOIN notes n USING (number)"""
+
+
+@dataclass(frozen=True)
+class Record:
+    number: int  # In order of arrival.
+    scenario: str
+    id: str
+    kind: str  # inference or report.
+    created: float
+    served_by: str | None
+    version: int
+    fate: Fate
+    trained: str | None
+    content: Json  # Empty once deleted.
+    notes: Json  # What the recipe has found out, such as the reward.
+
+
+class Records:
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, threading.Lock()
+        path.touch(mode=0o600)  # It holds people's conversations.
+        self._db = sqlite3.connect(path, timeout=30, check_same_thread=False)
+        with self._transaction() as db:
+            [version] = db.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                raise UserError(f"{path} has format version {version}. Upgrade reef_jax.")
+            for setting in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON"):
+                db.execute(f"PRAGMA {setting}")
+            if not version:
+                db.executescript(SCHEMA)
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._lock, self._db:
+                yield self._db
+        except sqlite3.Error as error:
+            raise RunError(f"Cannot use {self._path.name}: {error}.") from error
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    def add_inference(self, receipt: str, release: Release, content: Json, fate: Fate) -> None:
+        """When this returns, the record is on disk."""
+        row = (release.scenario, receipt, "inference", release.id, release.version, None, fate)
+        body = json.dumps(content)
+        with self._transaction() as db:
+            _insert(db, row, body)
+
+    def add_report(self, scenario: str, report_id: str, content: Json) -> None:
+        """The same report again does nothing. Another under the same id is refused."""
+        body = json.dumps(content)
+        # As numbers, 1 and 1.0 are the same content.
+        normal = json.dumps(json.loads(body, parse_float=_whole_if_it_is), sort_keys=True)
+        digest = hashlib.sha256(normal.encode()).hexdigest()
+        with self._transaction() as db:
+            query = "SELECT digest FROM records WHERE id = ? AND scenario = ?"
+            if earlier := db.execute(query, (report_id, scenario)).fetchone():
+                if earlier[0] != digest:
+                    raise ConflictError(f"The id {report_id!r} belongs to another record.")
+                return
+            row = (scenario, report_id, "report", None, 0, digest, Fate.RECORDED)
+            number = _insert(db, row, body)
+            mentioned = [(number, receipt) for receipt in set(content.get("references", ()))]
+            db.executemany("INSERT INTO mentions VALUES (?, ?)", mentioned)
+
+    def find(self, record_id: str, scenario: str | None = None) -> Record | None:
+        where = "r.id = ?1 AND r.scenario = coalesce(?2, r.scenario)"
+        return next(iter(self._select(where, record_id, scenario, limit=1)), None)
+
+    def with_fate(self, scenario: str, fate: Fate, *, limit: int, after: int = 0) -> list[Record]:
+        """Oldest first."""
+        where = "r.scenario = ? AND r.fate = ? AND r.number > ?"
+        return self._select(where, scenario, fate, after, limit=limit)
+
+    def _select(self, where: str, *values: Any, limit: int) -> list[Record]:
+        with self._transaction() as db:
+            query = f"{SELECT} WHERE {where} ORDER BY r.number LIMIT {limit:d}"
+            rows = db.execute(query, values).fetchall()
+        return [_record(*row) for row in rows]
+
+    def advance(self, scenario: str, changes: Mapping[str, tuple[Fate, Json]]) -> None:
+        """Gives open records their next fate and more notes, all in one commit."""
+        change = f"UPDATE records SET fate = ? WHERE id = ? AND scenario = ? AND {IS_OPEN}"
+        note = """INSERT INTO notes SELECT number, ? FROM records WHERE id = ? AND scenario = ?
+            ON CONFLICT DO UPDATE SET body = json_patch(body, excluded.body)"""
+        with self._transaction() as db:
+            for receipt, (fate, notes) in changes.items():
+                if db.execute(change, (fate, receipt, scenario)).rowcount and notes:
+                    db.execute(note, (json.dumps(notes), receipt, scenario))
+
+    def settle(self, releases: Sequence[Release]) -> None:
+        """Brings fates into line with manifests, which must be given oldest first."""
+        consume = """UPDATE records SET fate = ?, trained = ?
+            WHERE id = ? AND scenario = ? AND trained IS NULL"""
+        take_up = """UPDATE records SET fate = 'trained', trained = ?
+            WHERE scenario = ? AND fate = 'held_back' AND trained = ?"""
+        with self._transaction() as db:
+            for release in releases:
+                fate = Fate.HELD_BACK if release.pending else Fate.TRAINED
+                rows = [(fate, release.id, each, release.scenario) for each in release.receipts]
+                db.executemany(consume, rows)
+                if release.operation in ("rollback", "promote"):
+                    db.execute(take_up, (release.id, release.scenario, release.evidence["from"]))
+
+    def counts(self, scenario: str, *, only: Sequence[Fate] = tuple(Fate)) -> dict[str, int]:
+        query = "SELECT count(*) FROM records WHERE scenario = ? AND fate = ?"
+        with self._transaction() as db:
+            counts = {f.value: db.execute(query, (scenario, f)).fetchone()[0] for f in only}
+        return {fate: count for fate, count in counts.items() if count}
+
+    def waiting_reports(self, scenario: str) -> int:
+        """Those that name a receipt which is not here."""
+        query = """SELECT count(DISTINCT m.number) FROM mentions m JOIN records r USING (number)
+            WHERE r.scenario = ?1
+            AND NOT EXISTS (SELECT 1 FROM records WHERE id = m.id AND scenario = ?1)"""
+        with self._transaction() as db:
+            return db.execute(query, (scenario,)).fetchone()[0]
+
+    def explain(self, record: Record) -> Json:
+        """Which release the record trained, or why none."""
+        query = """SELECT r.id FROM mentions m JOIN records r USING (number)
+            WHERE m.id = ? AND r.scenario = ? ORDER BY number"""
+        with self._transaction() as db:
+            reports = [row[0] for row in db.execute(query, (record.id, record.scenario))]
+        return {
+            "agent_record_id": record.id,
+            "scenario": record.scenario,
+            "request_type": record.kind,
+            "recorded_at": record.created,
+            "served_by": record.served_by,
+            "fate": record.fate.value,
+            "reason": REASONS[record.fate],
+            "release_id": record.trained,
+            "deleted": not record.content,
+            "reports": reports,
+            **record.notes,
+        }
+
+    def delete(
+        self,
+        *,
+        scenario: str | None = None,
+        record_id: str | None = None,
+        before: float | None = None,
+    ) -> int:
+        """Erases the content of all records that match. An id and a fate are left of each."""
+        chosen = """number IN (SELECT number FROM contents JOIN records USING (number)
+            WHERE scenario = coalesce(?1, scenario) AND id = coalesce(?2, id)
+            AND created <= coalesce(?3, created))"""
+        values = (scenario, record_id, before)
+        with self._transaction() as db:
+            db.execute(f"UPDATE records SET fate = 'deleted' WHERE {IS_OPEN} AND {chosen}", values)
+            for table in ("notes", "mentions", "contents"):
+                count = db.execute(f"DELETE FROM {table} WHERE {chosen}", values).rowcount
+        if count:
+            with self._transaction() as db:  # The log holds earlier copies of the pages.
+                db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        return count
+
+
+def _insert(db: sqlite3.Connection, row: tuple, body: str) -> int | None:
+    columns = "scenario, id, kind, served_by, version, digest, fate, created"
+    query = f"INSERT INTO records ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+    number = db.execute(query, (*row, time.time())).lastrowid
+    db.execute("INSERT INTO contents VALUES (?, ?)", (number, body))
+    return number
+
+
+def _record(*row: Any) -> Record:
+    *plain, fate, trained, content, notes = row
+    parsed = (json.loads(text or "{}") for text in (content, notes))
+    return Record(*plain, Fate(fate), trained, *parsed)  # type: ignore[call-arg]
+
+
+def _whole_if_it_is(text: str) -> int | float:
+    return int(float(text)) if float(text).is_integer() else float(text)

@@ -1,0 +1,113 @@
+"""Finds the turn that each request follows, from its history or from a session tag.
+
+A turn is known by its request and its reply together. So of two users with the same opening, or
+of two tries at one request, only the reply that was quoted back gets the reaction.
+"""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from reef_jax.core.chat import REASONING_END
+from reef_jax.core.fates import Fate
+from reef_jax.core.records import Message
+from reef_jax.core.tool_format import arguments_of
+
+
+class Turn(NamedTuple):
+    receipt: str
+    time: float
+    tag: str | None
+    messages: Sequence[Message]
+    reply: Message
+
+
+class Outcome(NamedTuple):
+    receipt: str
+    fate: Fate
+    followed_by: str | None = None
+
+
+class _Waiting(NamedTuple):
+    time: float
+    tag: str | None
+    chain: list[bytes]  # A hash for each length of the conversation, up to the reply.
+
+
+class Sessions:
+    def __init__(self, *, ttl: float, limit: int) -> None:
+        self._ttl, self._limit = ttl, limit
+        self._waiting: dict[str, _Waiting] = {}  # By receipt, oldest first.
+        self._by_key: dict[str | bytes, list[str]] = {}  # By tag, or else by the whole chain.
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, turn: Turn) -> list[Outcome]:
+        """The outcome for this turn comes last, after those for the turns that it closes."""
+        outcomes = self.expire(turn.time)
+        chain = _chain([*turn.messages, turn.reply])
+        rivals = self._by_key.get(turn.tag or chain[-1], [])
+        if any(self._waiting[receipt].chain == chain for receipt in rivals):
+            return [*outcomes, Outcome(turn.receipt, Fate.RETRY)]
+        outcomes += self._close_earlier(turn, chain)
+        self.reopen(turn)
+        while len(self._waiting) > self._limit:
+            outcomes.append(self._close(next(iter(self._waiting)), Fate.NO_NEXT_TURN))
+        return [*outcomes, Outcome(turn.receipt, Fate.AWAITING_NEXT)]
+
+    def reopen(self, turn: Turn) -> None:
+        """Takes back a turn that was waiting before a restart."""
+        chain = _chain([*turn.messages, turn.reply])
+        self._waiting[turn.receipt] = _Waiting(turn.time, turn.tag, chain)
+        self._by_key.setdefault(turn.tag or chain[-1], []).append(turn.receipt)
+
+    def expire(self, now: float) -> list[Outcome]:
+        is_old = (now - waiting.time > self._ttl for waiting in self._waiting.values())
+        count = sum(itertools.takewhile(bool, is_old))
+        expired = list(itertools.islice(self._waiting, count))
+        return [self._close(receipt, Fate.NO_NEXT_TURN) for receipt in expired]
+
+    def _close_earlier(self, turn: Turn, chain: list[bytes]) -> list[Outcome]:
+        replies = [at for at, message in enumerate(turn.messages) if message["role"] == "assistant"]
+        # The last message reacts to the last reply before it, and to no earlier one.
+        quoted = chain[replies[-1]] if replies and replies[-1] < len(turn.messages) - 1 else b""
+        tries = list(self._by_key.get(turn.tag or quoted, []))
+        if not tries:
+            return []
+        earlier = self._waiting[tries[0]].chain
+        followed = next((r for r in tries if self._waiting[r].chain[-1] == quoted), None)
+        if followed is None:
+            if earlier[-2] == chain[-2]:  # One more try. The next request will say which counts.
+                return []
+            if quoted in earlier or turn.messages[-1]["role"] == "assistant":
+                return [self._close(receipt, Fate.EDITED) for receipt in tries]
+            followed = tries[0]  # The client rewrote its history, and the tag vouches for it.
+        return [
+            self._close(receipt, Fate.AWAITING_JUDGE, turn.receipt)
+            if receipt == followed
+            else self._close(receipt, Fate.RETRY)
+            for receipt in tries
+        ]
+
+    def _close(self, receipt: str, fate: Fate, followed_by: str | None = None) -> Outcome:
+        waiting = self._waiting.pop(receipt)
+        key = waiting.tag or waiting.chain[-1]
+        self._by_key[key].remove(receipt)
+        if not self._by_key[key]:
+            del self._by_key[key]
+        return Outcome(receipt, fate, followed_by)
+
+
+def _chain(messages: Sequence[Message]) -> list[bytes]:
+    """Clients drop reasoning, trim text, rename calls and respace arguments: none of it counts."""
+    running, chain = hashlib.sha256(), []
+    for message in messages:
+        role, text = message["role"], message["content"]
+        text = text.rpartition(REASONING_END)[2] if role == "assistant" else text
+        calls = [(c["function"]["name"], arguments_of(c)) for c in message.get("tool_calls") or ()]
+        running.update(json.dumps([role, text.strip(), calls], sort_keys=True).encode())
+        chain.append(running.digest()[:16])
+    return chain

@@ -1,0 +1,128 @@
+"""One online update: a batch of judged turns becomes a release, or leaves no trace.
+
+The order is tensors, manifest, head, fates, metrics. Up to the manifest a crash loses only the
+computation, and the turns train after the restart. From there on, a restart finishes the rest.
+"""
+
+import json
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from reef_jax.core.endpoint import Endpoint, Scorer
+from reef_jax.core.errors import RunError
+from reef_jax.core.fates import Fate
+from reef_jax.core.records import Metrics
+from reef_jax.core.releases import DEFAULT_SCENARIO, Release
+from reef_jax.judging.gate import Decision
+from reef_jax.learning.drift import Drift
+from reef_jax.learning.learner import Learner
+from reef_jax.learning.step import TrainState
+from reef_jax.model.policy import Weights
+from reef_jax.store.metrics import MetricsLog
+from reef_jax.store.records import Record, Records
+from reef_jax.store.scenarios import Head, Scenario, Scenarios
+from reef_jax.weight_loop.admission import Admission
+from reef_jax.weight_loop.openclaw.teaching import Teaching
+from reef_jax.weight_loop.publishing import Publisher
+from reef_jax.weight_loop.train_states import TrainStates
+
+
+class Candidate(NamedTuple):
+    parent: Release
+    receipts: list[str]
+    state: TrainState
+    endpoint: Endpoint
+    decision: Decision
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Makes candidates. It writes nothing."""
+
+    learner: Learner
+    states: TrainStates
+    teaching: Teaching
+    drift: Drift
+    admission: Admission
+    scorer_for: Callable[[Weights], Scorer]
+    endpoint_for: Callable[[Weights], Endpoint]
+
+    def __call__(self, scenario: Scenario, head: Release, turns: Sequence[Record]) -> Candidate:
+        started, learner = time.perf_counter(), self.learner
+        state = self.states.take(scenario, head)
+        samples, metrics = self.teaching.samples(turns, self.scorer_for(learner.weights(state)))
+        state, learned = learner.update(state, samples)
+        if not learned["updates/applied"]:
+            raise RunError("The gradient was not finite.")
+        weights = learner.weights(state)
+        metrics |= learned | self.drift(state.params, self.scorer_for(weights), samples[0])
+        # A finite gradient can still overflow the weights, and NaN must never be served.
+        if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
+            raise RunError(f"After the step, {broken[0]} is not finite.")
+        endpoint = self.endpoint_for(weights)
+        decision = self.admission(scenario, endpoint)
+        metrics |= {f"gate/{k}": v for k, v in decision.evidence.items() if k != "policy"} | {
+            "gate/accepted": int(decision.accepted),
+            "staleness/max": max(head.version - turn.version for turn in turns),
+            "time/update": time.perf_counter() - started,
+        }
+        return Candidate(head, [turn.id for turn in turns], state, endpoint, decision, metrics)
+
+
+class Committer:
+    def __init__(self, scenarios: Scenarios, records: Records, publisher: Publisher) -> None:
+        self._scenarios, self._records, self._publisher = scenarios, records, publisher
+        self._log: MetricsLog | None = None  # None while the stores may lag behind a manifest.
+
+    def catch_up(self) -> None:
+        """Finishes what a crash or a full disk left undone. Nothing may train before it has."""
+        if self._log is not None:
+            return
+        run = self._publisher.run
+        log = MetricsLog(run.metrics_file, run.tensorboard, resume_after=None)
+        with run.metrics_file.open("rb") as lines:
+            logged = {line["scenario"]: line["step"] for line in map(json.loads, lines)}
+        for scenario in self._scenarios.all():
+            if release := scenario.last_training:
+                self._records.settle([release])
+                if logged.get(scenario.name) != release.step:
+                    _write_metrics(log, release)
+        self._log = log
+
+    def commit(self, scenario: Scenario, candidate: Candidate) -> Release | None:
+        """None if a rollback or a deletion came first. The other turns are then still queued."""
+        last = scenario.last_training
+        counts = {f"turns/{fate}": n for fate, n in self._records.counts(scenario.name).items()}
+        with self._scenarios.lock:
+            weights = self._publisher.store(candidate.state.params)
+            now = (self._records.find(receipt, scenario.name) for receipt in candidate.receipts)
+            is_queued = all(record and record.fate == Fate.QUEUED for record in now)
+            if scenario.head.release != candidate.parent or not is_queued:
+                return None
+            release = scenario.last_training = scenario.history.publish(
+                "training",
+                last.step + 1 if last else 1,
+                weights,
+                files=candidate.parent.files,
+                evidence=candidate.metrics | counts,
+                receipts=candidate.receipts,
+                pending=not candidate.decision.accepted,
+            )
+            log, self._log = self._log, None
+            if not release.pending:
+                scenario.head = Head(release, candidate.endpoint)
+            self._records.settle([release])
+        assert log is not None
+        _write_metrics(log, release)
+        self._log = log
+        return release
+
+
+def _write_metrics(log: MetricsLog, release: Release) -> None:
+    name = release.scenario
+    prefix = "" if name == DEFAULT_SCENARIO else f"scenario {name}/"
+    log.write_step(release.step, release.evidence, prefix=prefix, scenario=name, release=release.id)

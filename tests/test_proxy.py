@@ -1,0 +1,171 @@
+"""Proxying and recording, and the guards of the service, which need no model."""
+
+import json
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import served
+from served import CHAT, completion, until, user
+
+from reef_jax import UserError, load_config
+from reef_jax.serving import server
+
+ASK = {"model": "big", "messages": [user("hi")]}
+
+
+@pytest.fixture
+def upstream():
+    with served.provider(lambda body: completion("hello")) as stand_in:
+        yield stand_in
+
+
+def proxy_config(upstream, overrides=None):
+    return load_config(
+        "serve", {"endpoint.url": upstream.url, "server.port": 0} | (overrides or {})
+    )
+
+
+@pytest.fixture
+def client(upstream, tmp_path):
+    with served.server(proxy_config(upstream), tmp_path) as client:
+        yield client
+
+
+def chunk(finish_reason=None, **delta):
+    return {
+        "id": "theirs",
+        "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}],
+    }
+
+
+STREAM = [
+    chunk(content="hel\u2028"),
+    chunk(content="lo"),
+    chunk(tool_calls=[{"index": 0, "id": "c", "function": {"name": "f", "arguments": '{"a"'}}]),
+    chunk("tool_calls", tool_calls=[{"index": 0, "function": {"arguments": ": 1}"}}]),
+]
+
+
+def test_bodies_pass_untouched_both_ways_and_are_recorded(client, upstream, cli):
+    body = {"model": "big", "messages": [user([{"type": "image_url"}])], "presence_penalty": 1}
+    response = client.post(CHAT, json=body, headers={"authorization": "Bearer the client's"})
+    [(path, headers, forwarded)] = upstream.calls
+    assert (path, forwarded, response.json()) == (CHAT, body, completion("hello"))
+    assert "authorization" not in map(str.lower, headers)
+    receipt = response.headers["x-reef-agent-record-id"]
+    record = json.loads(cli("records", client.run.path, receipt, "--content").out)
+    assert (record["request"]["original"], record["training"]) == (body, None)
+    assert "cannot be inspected" in cli("audit", client.run.path).err
+
+
+def test_a_stream_passes_through_and_gains_a_receipt(client, upstream):
+    upstream.answer = lambda body: [*STREAM, "[DONE]"]
+    *chunks, receipt, done = client.events(**ASK)
+    assert (list(map(json.loads, chunks)), json.loads(receipt)["id"], done) == (
+        STREAM,
+        "theirs",
+        "[DONE]",
+    )
+    events = list(map(json.loads, client.events("/v1/messages", **ASK)))
+    deltas = [event["delta"] for event in events if event["type"] == "content_block_delta"]
+    assert [d.get("text") or d["partial_json"] for d in deltas] == ["hel\u2028", "lo", '{"a": 1}']
+
+
+def test_a_stream_cut_short_has_no_receipt_and_no_terminator(client, upstream):
+    upstream.answer = lambda body: STREAM[:2]
+    assert list(json.loads(client.events(**ASK)[-1])) == ["error"]
+    assert client.counts() == {"incomplete": 1}
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(401, 401), (429, 429), (418, 400), (503, 502)])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_providers_error_is_passed_on_and_not_recorded(client, upstream, theirs, ours, stream):
+    upstream.answer = lambda body: (theirs, {"error": {"message": "their words"}})
+    response = client.post(CHAT, json=ASK | {"stream": stream})
+    assert (response.status_code, client.counts()) == (ours, {})
+    assert "their words" in response.json()["error"]["message"]
+
+
+def test_past_the_limits_on_requests_and_scenarios_the_answer_is_429(upstream, tmp_path):
+    released = threading.Event()
+    upstream.answer = lambda body: released.wait(60) and completion("hello")
+    config = proxy_config(upstream, {"server.max_requests": 2, "server.max_scenarios": 1})
+    with served.server(config, tmp_path) as client, ThreadPoolExecutor() as pool:
+        assert client.post(CHAT, json=ASK, headers={"x-reef-scenario": "b"}).status_code == 429
+        waiting = [pool.submit(client.chat, user("hi")) for _ in range(2)]
+        until(lambda: len(upstream.calls) == 2)
+        refused = client.post(CHAT, json=ASK)
+        released.set()
+        assert (refused.status_code, refused.json()["error"]["type"]) == (429, "rate_limit_error")
+        assert [each.result().message["content"] for each in waiting] == ["hello"] * 2
+        assert client.chat(user("hi")).receipt
+
+
+def test_tokens_guard_all_but_the_health_check_and_reach_no_file(upstream, tmp_path, monkeypatch):
+    monkeypatch.setenv("REEF_TOKEN", "old-secret, new-secret,")
+    monkeypatch.setenv("THEIR_KEY", "upstream-secret")
+    config = proxy_config(upstream, {"endpoint.key_variable": "THEIR_KEY"})
+    with served.server(config, tmp_path) as client:
+        assert client.get("/healthz").json() == {"ok": True}
+        assert client.get("/reef/status").status_code == 401
+        for headers, status in [
+            ({"x-api-key": ""}, 401),
+            ({"authorization": "Bearer é".encode()}, 401),
+            ({"authorization": "Bearer wrong", "x-api-key": "old-secret"}, 401),
+            ({"authorization": "bearer old-secret"}, 200),
+            ({"x-api-key": "new-secret"}, 200),
+        ]:
+            assert client.post(CHAT, json=ASK, headers=headers).status_code == status
+    assert upstream.calls[0][1]["authorization"] == "Bearer upstream-secret"
+    assert not [p for p in tmp_path.rglob("*") if p.is_file() and b"-secret" in p.read_bytes()]
+
+
+def test_another_address_is_refused_without_a_token_before_any_socket_opens(monkeypatch):
+    monkeypatch.setenv("REEF_TOKEN", " ")
+    monkeypatch.delattr(server.socket, "create_server")
+    assert load_config("serve_openclaw").server.host == "127.0.0.1"
+    with pytest.raises(UserError, match="REEF_TOKEN"):
+        server.Server(load_config("serve", {"server.host": "0.0.0.0"}).server)
+
+
+def test_a_server_that_is_starting_says_to_retry():
+    starting = server.Server(load_config("serve", {"server.port": 0}).server)
+    with served.Client(starting.url) as client:
+        response = client.get("/healthz")
+    starting.close()
+    assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+
+
+def test_old_records_are_deleted_and_scenarios_may_have_to_exist(upstream, tmp_path):
+    overrides = {"records.keep_days": 0.3 / 86_400, "server.create_scenarios": False}
+    with served.server(proxy_config(upstream, overrides), tmp_path) as client:
+        receipt = client.chat(user("hi")).receipt
+        until(lambda: client.fate(receipt)["deleted"], 20)
+        assert client.post(CHAT, json=ASK, headers={"x-reef-scenario": "b"}).status_code == 404
+
+
+def test_the_command_proxies_without_jax_and_stops_on_a_signal(upstream, tmp_path):
+    code = "import sys; sys.modules['jax'] = None; from reef_jax.cli.main import main; sys.exit(main())"
+    with served.server_process(proxy_config(upstream), tmp_path, ("-c", code)) as (process, client):
+        assert client.chat(user("hi")).message["content"] == "hello"
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(30) == 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ({"endpoint.url": "127.0.0.1:9"}, "is not a URL"),
+        ({"endpoint.key_variable": "REEF_UNSET"}, "REEF_UNSET"),
+        ({"recipe": "openclaw"}, "recipe=none"),
+        ({"harness.folder": "missing"}, "not a folder"),
+    ],
+)
+def test_a_config_that_cannot_serve_is_refused(upstream, tmp_path, overrides, named):
+    with (
+        pytest.raises(UserError, match=named),
+        served.server(proxy_config(upstream, overrides), tmp_path),
+    ):
+        pass

@@ -1,0 +1,91 @@
+import contextlib
+import sqlite3
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from reef_jax import UserError
+from reef_jax.core.fates import OPEN, REASONS, Fate
+from reef_jax.core.releases import BaseModel, Release, ReleaseWeights
+from reef_jax.store.records import Records
+from reef_jax.store.trees import open_tree, read_folder, store_tree
+
+NAME = "it's; DROP TABLE records"
+
+
+def release(release_id="0-a", **fields):
+    weights = ReleaseWeights(BaseModel("m", None, "h", 1))
+    return Release(release_id, None, "training", 0, weights, 0.0, scenario=NAME, **fields)
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["train", "delete", "reopen", *Fate]), st.integers(0, 2)))
+)
+@settings(max_examples=30)
+def test_a_closed_fate_never_reopens_and_the_first_release_keeps_its_receipt(
+    tmp_path_factory, moves
+):
+    path = tmp_path_factory.mktemp("run") / "records.sqlite"
+    records, expected = Records(path), dict.fromkeys("012", (Fate.NEW, None))
+    for receipt in expected:
+        records.add_inference(receipt, release(), {"text": receipt}, Fate.NEW)
+    for number, (move, which) in enumerate(moves):
+        receipt = str(which)
+        fate, trained = expected[receipt]
+        if move == "reopen":
+            records.close()
+            records = Records(path)
+        elif move == "train":
+            records.settle([release(f"{number}-b", receipts=(receipt,))])
+            expected[receipt] = (fate, trained) if trained else (Fate.TRAINED, f"{number}-b")
+        else:
+            if move == "delete":
+                records.delete(record_id=receipt)
+            else:
+                records.advance(NAME, {receipt: (move, {})})
+            after = Fate.DELETED if move == "delete" else move
+            expected[receipt] = after if fate in OPEN else fate, trained
+    found = {receipt: records.find(receipt) for receipt in expected}
+    records.close()
+    assert {receipt: (r.fate, r.trained) for receipt, r in found.items()} == expected
+
+
+def test_every_fate_has_its_reason():
+    assert set(REASONS) == set(Fate)
+
+
+def test_deleted_text_is_in_no_file(tmp_path):
+    def on_disk():
+        return b"".join(path.read_bytes() for path in tmp_path.iterdir())
+
+    with contextlib.closing(Records(tmp_path / "records.sqlite")) as records:
+        for receipt, text in (("gone", "my secret " * 900), ("kept", "small talk")):
+            records.add_inference(receipt, release(), {"text": text}, Fate.NEW)
+        records.advance(NAME, {"gone": (Fate.QUEUED, {"hints": ["Mention my secret."]})})
+        assert b"my secret" in on_disk()
+        assert records.delete(record_id="gone") == 1
+        assert b"my secret" not in on_disk()
+        assert records.find("kept").content == {"text": "small talk"}
+        assert records.explain(records.find("gone"))["fate"] == "deleted"
+
+
+def test_the_store_is_in_wal_mode_and_a_newer_one_is_refused(tmp_path):
+    Records(tmp_path / "records.sqlite").close()
+    with contextlib.closing(sqlite3.connect(tmp_path / "records.sqlite")) as db:
+        assert db.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+        db.execute("PRAGMA user_version = 2")
+    with pytest.raises(UserError, match="format version 2"):
+        Records(tmp_path / "records.sqlite")
+
+
+def test_harness_files_keep_their_bytes_and_leave_secrets_behind(tmp_path):
+    (tmp_path / "in" / "skills").mkdir(parents=True)
+    (tmp_path / "in" / "skills" / "SKILL.md").write_bytes("é\r\n".encode())
+    (tmp_path / "in" / ".env").write_text("KEY=1")
+    hashes = store_tree(tmp_path / "files", read_folder(str(tmp_path / "in")))
+    assert open_tree(tmp_path / "files", hashes) == {"skills/SKILL.md": "é\r\n"}
+    (tmp_path / "outside").write_text("private")
+    (tmp_path / "in" / "link").symlink_to(tmp_path / "outside")
+    with pytest.raises(UserError, match="outside"):
+        read_folder(str(tmp_path / "in"))
