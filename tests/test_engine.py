@@ -182,3 +182,20 @@ def test_a_mesh_serves_what_one_device_does(folder, opened, use_devices):
     assert job.future.result().cached_tokens == 20
     job.held = HeldWeights(opened[1])
     assert_drawn_from_its_weights(opened[0], job)
+
+
+def test_a_learners_program_is_compiled_before_it_reaches_the_device_thread(opened, releases):
+    threads = []
+
+    def listen(event, seconds, **_):
+        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
+            threads.append(threading.current_thread().name)
+
+    with contextlib.closing(Engine(conversations_for(opened[0]), releases[0])) as engine:
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        program = jax.jit(lambda scale, x: scale * x.sum(), static_argnums=0)
+        assert [
+            engine.issue(program, n, np.ones(size)) for n, size in [(2, 3), (2, 4), (3, 4)]
+        ] == [6, 8, 12]
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert set(threads) == {threading.current_thread().name}

@@ -203,7 +203,7 @@ def test_a_record_deleted_during_its_update_trains_nothing(client, scenario, mon
 
 def test_the_gate_holds_back_a_worse_update_until_it_is_promoted(folder, judge, tmp_path):
     # The reward likes exactly what the base model says, so any large update loses accuracy.
-    source = "said = {}\ndef same(task, text):\n    return said.setdefault(task.question, text) == text\n"
+    source = "seen = {}\ndef same(task, text): return seen.setdefault(task.question, text) == text"
     (tmp_path / "gate_reward.py").write_text(source)
     overrides = {
         "reward": f"{tmp_path}/gate_reward.py:same",
@@ -278,3 +278,28 @@ def test_a_training_runs_head_is_served_and_its_files_are_left_alone(folder, tmp
     with served.server(config, tmp_path) as client:
         assert client.chat(user("hi")).release == summary["release"]
     assert [(tmp_path / name).read_bytes() for name in ("config.json", "metrics.jsonl")] == before
+
+
+def test_all_parameters_can_learn_while_the_label_judge_stays_the_base_model(
+    folder, judge, tmp_path
+):
+    # Labelled the way this random model happens to rank the last two.
+    examples = [{"text": t, "reward": r} for t, r in zip("abdc", [1, -1, 1, -1], strict=True)]
+    (tmp_path / "examples.jsonl").write_text("\n".join(map(json.dumps, examples)))
+    overrides = {
+        "model.lora_rank": 0,
+        "judge.mode": "labels",
+        "judge.url": "",
+        "judge.examples": tmp_path / "examples.jsonl",
+        "judge.shown": 2,
+    }
+    with served.server(
+        served.learning_config(folder, judge, overrides), tmp_path / "run"
+    ) as client:
+        fates = []
+        for _ in range(2):
+            receipts = batch(client, "dc")
+            client.settle()
+            fates.append([[client.fate(r)[name] for name in ("fate", "judge")] for r in receipts])
+        assert client.releases()[0]["metrics"]["teacher/gap"] > 0
+    assert fates == [[["trained", "score 1.00"], ["trained", "score -1.00"]]] * 2

@@ -69,6 +69,7 @@ def test_a_stream_passes_through_and_gains_a_receipt(client, upstream):
         "[DONE]",
     )
     events = list(map(json.loads, client.events("/v1/messages", **ASK)))
+    assert upstream.calls[-1][2]["model"] == "big"
     deltas = [event["delta"] for event in events if event["type"] == "content_block_delta"]
     assert [d.get("text") or d["partial_json"] for d in deltas] == ["hel\u2028", "lo", '{"a": 1}']
 
@@ -147,7 +148,7 @@ def test_old_records_are_deleted_and_scenarios_may_have_to_exist(upstream, tmp_p
 
 
 def test_the_command_proxies_without_jax_and_stops_on_a_signal(upstream, tmp_path):
-    code = "import sys; sys.modules['jax'] = None; from reef_jax.cli.main import main; sys.exit(main())"
+    code = "import sys; sys.modules['jax'] = None; import reef_jax.__main__"
     with served.server_process(proxy_config(upstream), tmp_path, ("-c", code)) as (process, client):
         assert client.chat(user("hi")).message["content"] == "hello"
         process.send_signal(signal.SIGTERM)

@@ -84,7 +84,8 @@ def test_a_template_without_tools_still_shows_them_their_calls_and_their_results
 
 WITH_TOOLS = (
     "{{ tools | tojson }}{{ mood }}{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}"
-    "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}</s>{% endfor %}"
+    "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}"
+    "</s>{% endfor %}"
 )
 TAKES_TEXT = WITH_TOOLS.replace("arguments | tojson", "arguments if c.function.arguments is string")
 

@@ -76,8 +76,15 @@ class Chat:
         """The prompt for the assistant's next turn. Special-token text in the input stays text."""
         literals: list[str] = []
 
+        def check_length(tokens: int, prefix: str = "") -> None:
+            if max_tokens is not None and tokens > max_tokens:
+                raise ContextError(
+                    f"The prompt has {prefix}{tokens} tokens, and there is room for {max_tokens}."
+                )
+
         def escape(match: re.Match[str]) -> str:
             literals.append(match.group())
+            check_length(len(literals), "at least ")
             return ESCAPE.format(len(literals) - 1)
 
         def escaped(value: Any) -> Any:
@@ -86,12 +93,6 @@ class Chat:
             if isinstance(value, Mapping):
                 return {escaped(key): escaped(item) for key, item in value.items()}
             return list(map(escaped, value)) if isinstance(value, list | tuple) else value
-
-        def check_length(tokens: int, prefix: str = "") -> None:
-            if max_tokens is not None and tokens > max_tokens:
-                raise ContextError(
-                    f"The prompt has {prefix}{tokens} tokens, and there is room for {max_tokens}."
-                )
 
         # Megabytes of text take many seconds to tokenize, and their size alone rules them out.
         visible = sum(len(turn["content"]) for turn in messages if turn["role"] != "assistant")
@@ -106,7 +107,7 @@ class Chat:
                 # A template writes its own start token.
                 add_start = index == 0 and not self._template
                 ids += self._encoder.encode(piece, add_special_tokens=add_start).ids
-            check_length(len(ids))
+            check_length(len(ids), "at least " * bool(literals))
         return tuple(ids)
 
     def _for_template(self, messages: Sequence[Message], tools: Sequence[Json]) -> list[Any]:

@@ -30,6 +30,7 @@ class ChatRequest:
     seed: int | None = None
     top_logprobs: int | None = None  # 0 asks for the sampled tokens' log-probs alone.
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    model: str = ""  # For a URL that was not given one.
     original: Json | None = None  # A client's OpenAI body, which a URL gets untouched.
     extras: Sequence[str] = ()  # What only `original` says. The local engine refuses these.
 
@@ -80,7 +81,9 @@ class Endpoint(Protocol):
     def submit(
         self, request: ChatRequest, on_delta: Callable[[Delta], None] | None = None
     ) -> Future[ChatReply]:
-        """Requests in flight are batched. Cancelling the future stops the work, even midway.
+        """Requests in flight are batched. Cancelling the future stops the work.
+
+        Only a URL that is not streaming goes on, unheard.
 
         `on_delta` is called from another thread, and the deltas add up to the reply.
         """

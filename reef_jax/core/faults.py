@@ -4,9 +4,11 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from reef_jax.core.errors import ConflictError
+from reef_jax.core.errors import ConflictError, RunError, UserError
 
 logger = logging.getLogger(__name__)
+
+EXPECTED = (OSError, RunError, UserError)  # Their messages say it all.
 
 
 class Faults:
@@ -21,9 +23,9 @@ class Faults:
         except ConflictError:  # The client's mistake, which says nothing about the server.
             raise
         except Exception as error:
-            message = f"{what} failed: {error or type(error).__name__}"
+            message = f"{what} failed: {str(error) or type(error).__name__}"
             if self._current.get(what) != message:
-                logger.error("%s", message)
+                logger.error("%s", message, exc_info=not isinstance(error, EXPECTED))
             self._current[what] = message
             raise
         self._current.pop(what, None)

@@ -84,7 +84,7 @@ def _completions_url(url: str) -> httpx.URL:
 def _body(request: ChatRequest, *, is_streamed: bool) -> Json:
     names = ("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "seed", "top_logprobs")
     optional = {name: getattr(request, name) for name in names} | {
-        "model": "default",
+        "model": request.model or "default",
         "stop": list(request.stop or ()) or None,
         "tools": list(request.tools) or None,
         "logprobs": request.top_logprobs is not None or None,

@@ -123,6 +123,7 @@ class AnthropicChat:
             top_p=body.top_p,
             top_k=body.top_k,
             stop=body.stop_sequences,
+            model=body.model,
             template_options={"enable_thinking": thinking.type != "disabled"} if thinking else {},
         )
 

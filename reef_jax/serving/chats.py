@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import json
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future
 
 from fastapi import APIRouter, Request
 from starlette.concurrency import run_in_threadpool
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from reef_jax.core.endpoint import ChatReply, Delta, Json
@@ -137,7 +138,8 @@ class _Chat(Response):
             return None
         headers = {RELEASE_HEADERS[0]: self._release.id}
         headers |= {RECEIPT_HEADER: receipt} if receipt else {}
-        return JSONResponse(self._format.whole(reply), headers=headers)
+        # Not JSONResponse, which would refuse a provider's -Infinity after the record was stored.
+        return Response(json.dumps(self._format.whole(reply)), 200, headers, "application/json")
 
     async def _relay(self) -> ChatReply:
         """Waits for the end, and returns what was streamed on the way."""

@@ -189,10 +189,13 @@ class Records:
         before: float | None = None,
     ) -> int:
         """Erases the content of all records that match. An id and a fate are left of each."""
-        chosen = """number IN (SELECT number FROM contents JOIN records USING (number)
-            WHERE scenario = coalesce(?1, scenario) AND id = coalesce(?2, id)
-            AND created <= coalesce(?3, created))"""
-        values = (scenario, record_id, before)
+        tests = {"scenario = ?": scenario, "id = ?": record_id, "created <= ?": before}
+        given = {test: value for test, value in tests.items() if value is not None}
+        has_content = "EXISTS (SELECT 1 FROM contents c WHERE c.number = r.number)"
+        chosen = (
+            f"number IN (SELECT number FROM records r WHERE {' AND '.join([*given, has_content])})"
+        )
+        values = list(given.values())
         with self._transaction() as db:
             db.execute(f"UPDATE records SET fate = 'deleted' WHERE {IS_OPEN} AND {chosen}", values)
             for table in ("notes", "mentions", "contents"):

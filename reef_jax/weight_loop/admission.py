@@ -29,8 +29,8 @@ class Admission:
         )
         if gate.policy == "always":
             return gate([], [])
-        scores = self._scores(candidate)
-        return gate(scores, [] if gate.policy == "floor" else self._baseline(scenario))
+        baseline = [] if gate.policy == "floor" else self._baseline(scenario)
+        return gate(self._scores(candidate), baseline)
 
     def _baseline(self, scenario: Scenario) -> TaskScores:
         """Both sides draw the same random numbers, so stored scores are what a rerun would give."""

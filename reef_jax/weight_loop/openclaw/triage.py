@@ -1,5 +1,6 @@
 """Takes stored turns from their arrival to a reward, or to the reason why they will have none."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +11,8 @@ from reef_jax.core.fates import Fate
 from reef_jax.judging.turns import Exchange, Judge, Verdict
 from reef_jax.store.records import Record, Records
 from reef_jax.weight_loop.openclaw.sessions import Outcome, Sessions, Turn
+
+logger = logging.getLogger(__name__)
 
 PAGE = 64  # Records in memory at a time.
 Changes = dict[str, tuple[Fate, Json]]
@@ -47,6 +50,8 @@ class Triage:
         for receipt, verdict in zip(exchanges, verdicts, strict=True):
             notes = {"reward": verdict.reward, "hints": verdict.hints, "judge": verdict.note}
             changes[receipt] = _fate_after(verdict), notes
+            if verdict.reward is None:
+                logger.warning("The judge left %s unscored: %s", receipt, verdict.note)
         self._records.advance(scenario, changes)
 
     def _reopen(self, scenario: str) -> Sessions:
