@@ -113,6 +113,7 @@ def get_config() -> ConfigDict:
 
     _add_serving(config)
     _add_online_learning(config)
+    _add_agent(config)
     return config.lock()
 
 
@@ -129,16 +130,17 @@ def _add_serving(config: ConfigDict) -> None:
     server.create_scenarios = True  # Whether a chat or a report may name a new scenario.
 
     endpoint = config.endpoint = ConfigDict()
-    endpoint.url = ""  # An OpenAI-compatible server to proxy and record, in place of model.name.
+    endpoint.url = ""  # An OpenAI-compatible server, in place of model.name. `serve` proxies it.
     endpoint.model = ""  # The name to ask it for. Empty passes on the client's.
     endpoint.key_variable = ""  # The environment variable that holds its key.
     endpoint.timeout = 600.0  # Seconds of silence.
+    endpoint.attempts = 4  # Of an agent's, a judge's or a student's call, if the fault may pass.
 
     records = config.records = ConfigDict()
     records.keep_days = 0.0  # The content of older records is deleted. 0 keeps it for ever.
 
     harness = config.harness = ConfigDict()
-    harness.folder = ""  # Text files that a new scenario delivers at /reef/harness.
+    harness.folder = ""  # The agent's files. A new scenario delivers them at /reef/harness.
 
 
 def _add_online_learning(config: ConfigDict) -> None:
@@ -181,7 +183,32 @@ def _add_online_learning(config: ConfigDict) -> None:
 
     homework = config.homework = ConfigDict()  # `steps` counts its sessions.
     homework.problems = "reference"  # reef's 72 rows of GSM8K's test split, or in_order.
+    homework.in_file = False  # Put the problem in a file, for the agent's tools to read.
     homework.max_replies = 8  # In a session. The student still reacts to the last.
     homework.student_url = ""  # An OpenAI-compatible server. Empty takes the scripted student.
     homework.student_model = ""
     homework.student_key_variable = ""
+
+
+def _add_agent(config: ConfigDict) -> None:
+    agent = config.agent = ConfigDict()
+    agent.tools = (
+        *("read_file", "write_file", "list_files", "search_files"),
+        *("shell", "python", "read_skill", "check_answer"),
+    )
+    agent.tool_format = "native"  # text also takes a fenced block of code for a call.
+    agent.max_steps = 12  # Calls of the model in an episode.
+    agent.timeout = 600.0  # Seconds for an episode.
+    # An outside agent's arguments and NAME=VALUE environment, in place of our agent. Both may use
+    # {prompt}, {root}, {url} and {model}, and the environment {key}.
+    agent.command = ()
+    agent.variables = ()
+    agent.rules_file = "AGENTS.md"  # What that agent calls rules.md, under {root}.
+
+    sandbox = config.sandbox = ConfigDict()  # The limits are for each command.
+    sandbox.isolation = "bubblewrap"  # none gives a model's code all of your rights.
+    sandbox.seconds = 60.0
+    sandbox.memory_mb = 2048
+    sandbox.output_bytes = 1 << 20
+    sandbox.file_mb = 256  # For each file that it writes.
+    sandbox.processes = 64  # Threads count too.

@@ -19,6 +19,7 @@ def get_config() -> ConfigDict:
     # Without hints the only teacher is the base model, which holds the old style in place.
     config.openclaw.teacher_weight = 0.0
     config.homework.max_replies = 1
+    config.agent.tools = ()
     config.server.port = 0
     config.server.slots = 1
     config.server.context = 1024

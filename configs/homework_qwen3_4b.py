@@ -30,6 +30,9 @@ def get_config() -> ConfigDict:
     config.train.min_row_tokens = 4096
     config.train.logit_chunk = 1024
     config.release.keep = 4  # Each is 16 GB.
+    config.agent.tools = ("read_file", "write_file", "list_files", "search_files")
+    config.agent.timeout = 3600.0
+    config.homework.in_file = True
     config.homework.max_replies = 8
     config.homework.student_url = "http://127.0.0.1:8000/v1"
     config.homework.student_model = "Qwen/Qwen3-32B"

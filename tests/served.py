@@ -39,6 +39,7 @@ def learning_config(folder, judge, overrides=None):
         "judge.mode": "votes",
         "judge.url": judge.url,
         "judge.votes": 1,
+        "endpoint.attempts": 1,
         "online.batch_size": 2,
         "optimizer.learning_rate": 1e-2,
         "train.min_row_tokens": 128,

@@ -8,9 +8,9 @@ from served import assistant, completion, user
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import reef_jax
+from reef_jax.agent.loop import ToolAgent
 from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.experiments.homework import student
-from reef_jax.experiments.homework.client import Client
 from reef_jax.experiments.homework.problems import load_problems
 from reef_jax.store.run_directory import RunDirectory
 
@@ -72,7 +72,7 @@ def test_the_experiment_runs_through_the_server_and_resumes(cli, folder, tmp_pat
         "judge.mode": "votes",
         "judge.votes": 1,
     }
-    chat, calls = Client.chat, []
+    chat, calls = ToolAgent.run, []
 
     def interrupted(*arguments, **options):
         calls.append(chat(*arguments, **options))
@@ -80,7 +80,7 @@ def test_the_experiment_runs_through_the_server_and_resumes(cli, folder, tmp_pat
             raise KeyboardInterrupt
         return calls[-1]
 
-    monkeypatch.setattr(Client, "chat", interrupted)
+    monkeypatch.setattr(ToolAgent, "run", interrupted)
     # This judge is pleased by anything, so rewards that came from the pass rule would show.
     with served.provider(lambda body: completion(r"\boxed{1}")) as judge:
         config = served.config_for(folder, overrides | {"judge.url": judge.url}, "homework_cpu")
@@ -100,3 +100,26 @@ def test_the_experiment_runs_through_the_server_and_resumes(cli, folder, tmp_pat
         board.Images("homework/curves")[0].encoded_image_string
         == (tmp_path / "homework.png").read_bytes()
     )
+
+
+def test_with_tools_the_problem_is_read_from_a_file_and_each_call_is_a_turn(tmp_path):
+    call = b'<tool_call>{"name": "read_file", "arguments": {"path": "homework/0.txt"}}</tool_call>'
+    overrides = {
+        "steps": 1,
+        "recipe": "openclaw",
+        "data.train": "word_problems_easy",
+        "homework.problems": "in_order",
+        "homework.in_file": True,
+        "agent.tools": ["read_file"],
+        "agent.max_steps": 2,
+        "model.lora_rank": 2,
+        "server.context": 2048,
+        "judge.mode": "votes",
+    }
+    model = served.write_reciter(tmp_path / "model", [call])
+    with served.provider(served.keyword_judge) as judge:
+        config = served.config_for(model, overrides | {"judge.url": judge.url}, "homework_cpu")
+        summary = reef_jax.run(config, tmp_path / "run")
+    assert (summary["judged_turns"], summary["empty_rate"]) == (2, 1)
+    shown = judge.calls[0][2]["messages"][1]["content"]
+    assert f'from="tool">\n{load_problems(config)[0].question}' in shown

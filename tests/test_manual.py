@@ -32,7 +32,9 @@ def test_the_example_config_and_reward_train_together(cli, folder, tmp_path, mon
 def test_every_key_and_link_in_the_manual_exists(page):
     keys, text = flatten(load_config("base")), page.read_text()
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
-    named = re.findall(rf"(?:`|--config\.)((?:{sections})\.(?!py\b)\w+)", text)
+    named = re.findall(
+        rf"(?:`|--config\.)((?:{sections})\.(?!(?:py|md|json|sqlite|png)\b)\w+)", text
+    )
     assert set(named) <= set(keys)
     links = re.findall(r"\]\((?!http)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []

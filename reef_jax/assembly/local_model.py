@@ -6,7 +6,13 @@ import logging
 
 from ml_collections import ConfigDict
 
-from reef_jax.assembly.models import base_dtype, configured_lora, make_learner, open_model
+from reef_jax.assembly.models import (
+    base_dtype,
+    configured_lora,
+    make_learner,
+    open_model,
+    start_engine,
+)
 from reef_jax.core.endpoint import Endpoint, Scorer
 from reef_jax.core.faults import Faults
 from reef_jax.core.http_endpoint import HttpEndpoint
@@ -19,9 +25,7 @@ from reef_jax.learning.drift import Drift
 from reef_jax.learning.scorer import LocalScorer
 from reef_jax.model.policy import Weights
 from reef_jax.model.weights import new_adapter
-from reef_jax.sampling.conversations import Conversations, HeldWeights
-from reef_jax.sampling.engine import Engine
-from reef_jax.sampling.local_endpoint import LocalEndpoint
+from reef_jax.sampling.conversations import HeldWeights
 from reef_jax.sampling.programs import in_compute_type
 from reef_jax.store.records import Records
 from reef_jax.store.run_directory import RunDirectory
@@ -33,7 +37,6 @@ from reef_jax.weight_loop.online import OnlineLoop
 from reef_jax.weight_loop.openclaw.teaching import Teaching
 from reef_jax.weight_loop.openclaw.triage import Triage
 from reef_jax.weight_loop.publishing import Publisher
-from reef_jax.weight_loop.rollouts import sampling_settings
 from reef_jax.weight_loop.train_states import TrainStates
 from reef_jax.weight_loop.updates import Committer, Trainer
 
@@ -46,14 +49,12 @@ class LocalModel:
         self._config, self._run = config, run
         self._model = open_model(config, configured_lora(config))
         self._policy = self._model.policy
-        self.context = min(config.server.context, self._policy.settings.architecture.context)
+        self.context = self._model.served_context
         judge, learns = config.judge, config.recipe == "openclaw"
         self._examples = load_examples(judge.examples, judge.shown) if learns else ()
         self._remote_judge = None
         if learns and judge.url:
-            self._remote_judge = HttpEndpoint(
-                judge.url, model=judge.model, key_variable=judge.key_variable, timeout=judge.timeout
-            )
+            self._remote_judge = HttpEndpoint.from_config(judge, attempts=config.endpoint.attempts)
         self._admission = Admission(config, [], None, self.open_endpoint)
         if learns and config.gate.policy != "always":
             reward, tasks = load_reward(config.reward), load_held_out(config.data)
@@ -65,7 +66,7 @@ class LocalModel:
 
     def start(self, stack: contextlib.ExitStack) -> ReleaseWeights:
         """Starts the engine, and returns the weights that a new scenario begins with."""
-        config, policy, server = self._config, self._policy, self._config.server
+        config, policy = self._config, self._policy
         logger.info(
             "Loading %s, and compiling. Later starts reuse the compiles.", config.model.name
         )
@@ -78,13 +79,8 @@ class LocalModel:
             self._first = self._publisher.starting_weights(params)
         # A new adapter adds exactly 0. So this is the base model, on the policy's own compiles.
         self._frozen = self._base | params
-        held = HeldWeights(in_compute_type(policy, self._frozen))
-        sampler = dataclasses.replace(self._model.sampler, max_slots=server.slots)
-        conversations = Conversations(
-            sampler, context=self.context, prefill_tokens=server.prefill_tokens
-        )
-        self._engine = stack.enter_context(contextlib.closing(Engine(conversations, held)))
-        self._frozen_endpoint = self._holding(held)
+        self._frozen_endpoint = start_engine(self._model, self._frozen, stack)
+        self._engine = self._frozen_endpoint.engine
         return self._first
 
     def open_endpoint(self, weights: ReleaseWeights) -> Endpoint:
@@ -122,8 +118,5 @@ class LocalModel:
         return LocalScorer(self._config.train, self._policy, weights, self._engine.issue)
 
     def _endpoint_for(self, weights: Weights) -> Endpoint:
-        return self._holding(HeldWeights(self._engine.call(in_compute_type, self._policy, weights)))
-
-    def _holding(self, held: HeldWeights) -> Endpoint:
-        defaults = sampling_settings(self._config.sampling)
-        return LocalEndpoint(self._engine, self._model.chat, defaults, self.context, held)
+        held = HeldWeights(self._engine.call(in_compute_type, self._policy, weights))
+        return dataclasses.replace(self._frozen_endpoint, held=held)

@@ -1,5 +1,7 @@
 """Opens the model that a config names, with its sampler and its learner."""
 
+import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -25,9 +27,14 @@ from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.runtime import Issue, issue_here, prepare_runtime
 from reef_jax.model.sharding import make_mesh
 from reef_jax.model.tensor_files import TensorFolder
+from reef_jax.sampling.conversations import Conversations, HeldWeights
+from reef_jax.sampling.engine import Engine
+from reef_jax.sampling.local_endpoint import LocalEndpoint
+from reef_jax.sampling.programs import in_compute_type
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.tasks.prompts import render_prompts
+from reef_jax.weight_loop.rollouts import sampling_settings
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,10 @@ class Model:
         tensors = TensorFolder(find_model(self.folder.name, self.folder.revision).path)
         model_weights.check_base_tensors(self.policy, tensors)
         return tensors
+
+    @property
+    def served_context(self) -> int:
+        return min(self.config.server.context, self.policy.settings.architecture.context)
 
     def identity(self) -> BaseModel:
         specs = self.policy.without_adapter().tensors.values()
@@ -126,3 +137,15 @@ def open_for_sampling(
     if adapter:
         weights |= model_weights.load_weights(model.policy, adapter, adapter.shapes, dtype)
     return model, weights
+
+
+def start_engine(model: Model, weights: Weights, stack: contextlib.ExitStack) -> LocalEndpoint:
+    """The endpoint for these weights. Its engine runs until `stack` is closed."""
+    server, context = model.config.server, model.served_context
+    sampler = dataclasses.replace(model.sampler, max_slots=server.slots)
+    conversations = Conversations(sampler, context=context, prefill_tokens=server.prefill_tokens)
+    held = HeldWeights(in_compute_type(model.policy, weights))
+    engine = stack.enter_context(contextlib.closing(Engine(conversations, held)))
+    return LocalEndpoint(
+        engine, model.chat, sampling_settings(model.config.sampling), context, held
+    )

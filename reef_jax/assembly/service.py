@@ -31,12 +31,7 @@ class Proxy:
 
     def __init__(self, settings: ConfigDict) -> None:
         self.identity = BaseModel(settings.model or "proxied", None, "", 0)
-        self._endpoint = HttpEndpoint(
-            settings.url,
-            model=settings.model,
-            key_variable=settings.key_variable,
-            timeout=settings.timeout,
-        )
+        self._endpoint = HttpEndpoint.from_config(settings)  # Its clients do their own retrying.
 
     def start(self, stack: contextlib.ExitStack) -> ReleaseWeights:
         return ReleaseWeights(self.identity)

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 
 from reef_jax import __version__
-from reef_jax.cli import bench, evaluate, history, records, run, sample, serve, tasks
+from reef_jax.cli import agent, bench, evaluate, history, records, run, sample, serve, tasks
 from reef_jax.cli.arguments import split_overrides
 from reef_jax.core.errors import RunError, UserError
 
-COMMAND_MODULES = (run, serve, sample, evaluate, tasks, history, records, bench)
+COMMAND_MODULES = (run, serve, agent, sample, evaluate, tasks, history, records, bench)
 
 
 def make_parser() -> argparse.ArgumentParser:

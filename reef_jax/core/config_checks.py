@@ -8,7 +8,13 @@ from reef_jax.core.config import flatten
 from reef_jax.core.errors import UserError, suggestion
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+TOOLS = (
+    *("read_file", "write_file", "list_files", "search_files"),
+    *("shell", "python", "read_skill", "check_answer"),
+)
 CHOICES = {
+    "agent.tool_format": ("native", "text"),
+    "sandbox.isolation": ("bubblewrap", "none"),
     "recipe": ("grpo", "openclaw", "none"),
     "experiment": ("", "homework"),
     "judge.mode": ("labels", "votes"),
@@ -57,6 +63,14 @@ POSITIVE = (
     "openclaw.top_k",
     "gate.alpha",
     "homework.max_replies",
+    "endpoint.attempts",
+    "agent.max_steps",
+    "agent.timeout",
+    "sandbox.seconds",
+    "sandbox.memory_mb",
+    "sandbox.output_bytes",
+    "sandbox.file_mb",
+    "sandbox.processes",
 )
 MAY_BE_NEGATIVE = (
     "mesh.data",
@@ -84,6 +98,8 @@ def check_config(config: ConfigDict) -> None:
         _check_choice(key, config[key], choices)
     for target in config.model.lora_targets:
         _check_choice("model.lora_targets", target, PROJECTIONS)
+    for tool in config.agent.tools:
+        _check_choice("agent.tools", tool, TOOLS)
     for low, high in ORDERED:
         if config[low] > config[high]:
             raise UserError(f"{low}={config[low]} may not exceed {high}={config[high]}.")

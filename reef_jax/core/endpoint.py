@@ -70,7 +70,8 @@ class ChatReply:
     logprobs: Sequence[Json] = ()  # OpenAI's entries, if they were asked for.
     sampled: Sampled | None = None  # None from a URL.
     original: Json | None = None  # The body as a URL sent it.
-    receipt: str | None = None  # From a URL that speaks the reef protocol.
+    receipt: str | None = None  # These two come from a URL that speaks the reef protocol.
+    release: str | None = None
 
     def message(self) -> Json:
         extra = {"reasoning_content": self.reasoning, "tool_calls": list(self.tool_calls)}

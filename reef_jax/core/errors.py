@@ -1,6 +1,7 @@
 """The failures that are reported by message, without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -31,9 +32,18 @@ class ContextError(UserError):
 class EndpointError(RunError):
     """A URL did not answer, or answered with the HTTP error `status`."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, retry_after: str = "") -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.retry_after = status, retry_after
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status is None or self.status in (408, 425, 429) or self.status >= 500
+
+    @property
+    def is_about_context(self) -> bool:
+        """Providers agree on the status, but not on a code."""
+        return self.status == 400 and bool(re.search("context|too long|room for", str(self)))
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -1,35 +1,69 @@
 """The endpoint for any OpenAI-compatible URL."""
 
 import dataclasses
+import email.utils
+import ipaddress
 import json
 import os
+import random
+import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 import httpx
+from ml_collections import ConfigDict
 
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json
 from reef_jax.core.errors import EndpointError, UserError
 from reef_jax.core.futures import settle
 
-RECEIPT_HEADER = "x-reef-agent-record-id"
+RECEIPT_HEADER, RELEASE_HEADER = "x-reef-agent-record-id", "x-reef-release-id"
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 120.0
 PATH = "/chat/completions"
+
+
+def read_key(variable: str) -> str:
+    """Keys come from the environment, so that they never reach `config.json`."""
+    key = os.environ.get(variable, "").strip() if variable else ""
+    if variable and not (key and key.isascii() and key.isprintable()):
+        raise UserError(f"The environment variable {variable} must hold the endpoint's key.")
+    return key
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
 
 
 class HttpEndpoint:
     def __init__(
-        self, url: str, *, model: str = "", key_variable: str = "", timeout: float = 600.0
+        self,
+        url: str,
+        *,
+        model: str = "",
+        key: str = "",
+        timeout: float | None = 600.0,
+        attempts: int = 1,
     ) -> None:
-        """The key is read from the environment, so that it never reaches `config.json`."""
-        self._url, self._model = _completions_url(url), model
-        if key_variable and not os.environ.get(key_variable):
-            raise UserError(f"The key for {self._url.host} is to be in ${key_variable}: set it.")
-        headers = {"authorization": f"Bearer {os.environ[key_variable]}"} if key_variable else {}
+        self._url, self._model, self._key = _completions_url(url), model, key
+        self._attempts = attempts
         self._client = httpx.Client(
-            headers=headers, timeout=timeout, limits=httpx.Limits(max_connections=None)
+            headers={"authorization": f"Bearer {key}"} if key else {},
+            timeout=timeout,
+            limits=httpx.Limits(max_connections=None),
+            trust_env=not is_loopback(self._url.host),  # A proxy's loopback is not ours.
         )
+
+    @classmethod
+    def from_config(cls, section: ConfigDict, *, attempts: int = 1) -> "HttpEndpoint":
+        """From the keys that `endpoint` and `judge` have in common."""
+        key, timeout = read_key(section.key_variable), section.timeout
+        return cls(section.url, model=section.model, key=key, timeout=timeout, attempts=attempts)
 
     def submit(
         self, request: ChatRequest, on_delta: Callable[[Delta], None] | None = None
@@ -38,10 +72,20 @@ class HttpEndpoint:
         body = request.original or _body(request, is_streamed=on_delta is not None)
         body = body | ({"model": self._model} if self._model else {})
 
-        def call() -> None:
-            settle(future, lambda: self._call(body, on_delta, future.cancelled))
+        is_over = threading.Event()
+        future.add_done_callback(lambda _: is_over.set())
 
-        threading.Thread(target=call, daemon=True).start()
+        def call() -> ChatReply:
+            # A stream is tried once, since its deltas cannot be taken back.
+            for attempt in range(0 if on_delta else self._attempts - 1):
+                try:
+                    return self._call(body, None, future.cancelled)
+                except EndpointError as error:
+                    if not error.may_pass or is_over.wait(pause_after(attempt, error.retry_after)):
+                        raise
+            return self._call(body, on_delta, future.cancelled)
+
+        threading.Thread(target=settle, args=(future, call), daemon=True).start()
         return future
 
     def count_tokens(self, request: ChatRequest) -> int:
@@ -56,17 +100,28 @@ class HttpEndpoint:
             with self._client.stream("POST", self._url, json=body) as response:
                 if not response.is_success:
                     message = _error_message(response.read().decode(errors="replace"))
-                    status = response.status_code
-                    raise EndpointError(f"{host} answered {status}: {message}", status)
+                    message = message.replace(self._key, "[key]") if self._key else message
+                    status, wait = response.status_code, response.headers.get("retry-after", "")
+                    raise EndpointError(f"{host} answered {status}: {message}", status, wait)
                 if on_delta is None:
                     whole = json.loads(response.read())
                 else:
                     whole = _assemble(_chunks(response, is_cancelled), on_delta)
-                return _reply(whole, response.headers.get(RECEIPT_HEADER))
+                return _reply(whole, response.headers)
         except httpx.HTTPError as error:
             raise EndpointError(f"No answer from {host}: {error!r}") from error
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise EndpointError(f"{host} did not send a chat completion: {error!r}") from error
+
+
+def pause_after(attempt: int, retry_after: str) -> float:
+    """What the server asked for, in seconds or as a date; or else a pause that doubles."""
+    pause = FIRST_PAUSE * 2 ** min(attempt, 20) * random.uniform(1, 1.25)
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after):
+        pause = float(retry_after)
+    elif date := email.utils.parsedate_tz(retry_after):
+        pause = email.utils.mktime_tz(date) - time.time()
+    return min(max(0.0, pause), LONGEST_PAUSE)
 
 
 def _completions_url(url: str) -> httpx.URL:
@@ -75,6 +130,8 @@ def _completions_url(url: str) -> httpx.URL:
         parsed = httpx.URL(url)
     except httpx.InvalidURL as error:
         raise UserError(f"{url!r} is not a URL: {error}") from error
+    if parsed.userinfo:
+        raise UserError("A URL is stored with the run, so it may not hold a key. Use key_variable.")
     if parsed.scheme not in ("http", "https") or not parsed.host:
         raise UserError(f"{url!r} is not a URL such as http://127.0.0.1:8000/v1.")
     root = parsed.path.rstrip("/").removesuffix(PATH) or "/v1"
@@ -149,7 +206,7 @@ def _reasoning(message: Any) -> str:
     return message.get("reasoning_content") or message.get("reasoning") or ""
 
 
-def _reply(body: Json, receipt: str | None) -> ChatReply:
+def _reply(body: Json, headers: httpx.Headers) -> ChatReply:
     choice, usage = body["choices"][0], body.get("usage") or {}
     message = choice["message"]
     return ChatReply(
@@ -161,5 +218,6 @@ def _reply(body: Json, receipt: str | None) -> ChatReply:
         completion_tokens=usage.get("completion_tokens", 0),
         logprobs=(choice.get("logprobs") or {}).get("content") or (),
         original=body,
-        receipt=receipt,
+        receipt=headers.get(RECEIPT_HEADER),
+        release=headers.get(RELEASE_HEADER),
     )

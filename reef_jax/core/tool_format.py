@@ -79,6 +79,11 @@ def with_calls_as_text(message: Message) -> str:
     return "\n".join(filter(None, [message["content"], *written]))
 
 
+def describe_tools(tools: Sequence[Json]) -> str:
+    listed = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    return INSTRUCTIONS.format(tools="\n".join(listed))
+
+
 def as_plain_chat(messages: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
     """For a template that knows nothing of tools, and would drop them without a word."""
     plain: list[Message] = [
@@ -91,7 +96,6 @@ def as_plain_chat(messages: Sequence[Message], tools: Sequence[Json]) -> list[Me
     ]
     if not tools:
         return plain
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-    content = "\n\n".join([*system, INSTRUCTIONS.format(tools=listed)])
+    content = "\n\n".join([*system, describe_tools(tools)])
     return [{"role": "system", "content": content}, *plain]

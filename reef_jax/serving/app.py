@@ -1,7 +1,6 @@
 """The ASGI application: who may call it, its routes, and its answers to failures."""
 
 import hmac
-import ipaddress
 import os
 import urllib.parse
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.http_endpoint import is_loopback
 from reef_jax.serving import chats, record_routes, release_routes
 from reef_jax.serving.errors import Failure, failure_of
 from reef_jax.serving.service import Service
@@ -23,13 +23,6 @@ TOKEN_VARIABLE = "REEF_TOKEN"
 def configured_tokens() -> list[str]:
     """Several may be valid at once, between commas."""
     return list(filter(None, map(str.strip, os.environ.get(TOKEN_VARIABLE, "").split(","))))
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 def make_app(service: Service) -> FastAPI:

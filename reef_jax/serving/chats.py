@@ -15,12 +15,12 @@ from starlette.types import Receive, Scope, Send
 from reef_jax.core.endpoint import ChatReply, Delta, Json
 from reef_jax.core.errors import LimitError, RunError
 from reef_jax.core.fates import Fate
-from reef_jax.core.http_endpoint import RECEIPT_HEADER
+from reef_jax.core.http_endpoint import RECEIPT_HEADER, RELEASE_HEADER
 from reef_jax.serving.anthropic_format import AnthropicChat
 from reef_jax.serving.bodies import read_json
 from reef_jax.serving.errors import failure_of
 from reef_jax.serving.openai_format import OpenAiChat
-from reef_jax.serving.service import RELEASE_HEADERS, Service, header, scenario_name, service_of
+from reef_jax.serving.service import Service, header, scenario_name, service_of
 
 KEEP_ALIVE_SECONDS = 10.0
 TAG_PREFIX = "x-reef-tag-"
@@ -136,7 +136,7 @@ class _Chat(Response):
         if self._is_streamed:
             await self._write(self._format.end(reply, receipt), last=True)
             return None
-        headers = {RELEASE_HEADERS[0]: self._release.id}
+        headers = {RELEASE_HEADER: self._release.id}
         headers |= {RECEIPT_HEADER: receipt} if receipt else {}
         # Not JSONResponse, which would refuse a provider's -Infinity after the record was stored.
         return Response(json.dumps(self._format.whole(reply)), 200, headers, "application/json")
@@ -168,7 +168,7 @@ class _Chat(Response):
                 headers = [
                     (b"content-type", b"text/event-stream"),
                     (b"cache-control", b"no-cache"),
-                    (RELEASE_HEADERS[0].encode(), self._release.id.encode()),
+                    (RELEASE_HEADER.encode(), self._release.id.encode()),
                 ]
                 await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             body = b"".join(events)

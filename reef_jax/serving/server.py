@@ -10,7 +10,8 @@ import uvicorn
 from ml_collections import ConfigDict
 
 from reef_jax.core.errors import RunError, UserError
-from reef_jax.serving.app import TOKEN_VARIABLE, Door, configured_tokens, is_loopback, make_app
+from reef_jax.core.http_endpoint import is_loopback
+from reef_jax.serving.app import TOKEN_VARIABLE, Door, configured_tokens, make_app
 from reef_jax.serving.service import Service
 from reef_jax.store.records import DAY
 
@@ -46,6 +47,7 @@ class Server:
             interface="asgi3",
             lifespan="off",
             ws="none",
+            log_config=None,  # Its own would close every log handler of the process.
             log_level="warning",
             timeout_keep_alive=75,  # Longer than clients wait, or they race the closing.
             timeout_graceful_shutdown=GRACE_SECONDS,

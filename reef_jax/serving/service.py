@@ -9,12 +9,13 @@ from starlette.requests import Request
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import UserError
 from reef_jax.core.faults import Faults
+from reef_jax.core.http_endpoint import RELEASE_HEADER
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.store.records import Records
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.scenarios import Scenario, Scenarios
 
-RELEASE_HEADERS = ("x-reef-release-id", "x-reef-artifact-version")
+RELEASE_HEADERS = (RELEASE_HEADER, "x-reef-artifact-version")
 
 
 class OnlineLearner(Protocol):

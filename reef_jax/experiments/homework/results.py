@@ -86,7 +86,7 @@ def summarise(sessions: Sequence[Json], config: ConfigDict) -> Json:
         "adaptation_session": adapted,
         "passes_after_adaptation": None if adapted is None else sum(passed[adapted:]),
         "style_adaptation_session": adaptation_session([s["style_pass"] for s in sessions]),
-        "judged_turns": len(judged),
+        "judged_turns": sum(turn["judged"] for turn in turns),
         "judge_agreement": float(np.mean(agreed)) if agreed else None,
         "scripted_share": float(np.mean([turn["scripted"] for turn in turns])),
         "substitutions": substitutions(config),
@@ -99,4 +99,4 @@ def substitutions(config: ConfigDict) -> list[str]:
     ignored = ("seed", "mesh.", "server.", "train.", "release.", "checkpoint.", "data.train")
     changed = differences(reference, config)
     named = [f"{key}={new!r}" for key, (_, new) in changed.items() if not key.startswith(ignored)]
-    return ["no tools: the problem is in the message", "our own prompts", *named]
+    return ["our own agent and prompts", *named]

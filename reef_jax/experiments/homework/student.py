@@ -17,6 +17,10 @@ OPENING = (
     "Hey, I need help with my homework. Can you solve this problem and show me the steps?\n\n"
     "{problem}"
 )
+OPENING_WITH_FILE = (
+    "Hey, my homework is in {file}. Can you read it and solve it? Show me the answer, but don't "
+    "write to the file yet."
+)
 # A scripted message is one remark and one request, so each kind has 25 wordings.
 TOO_POLISHED = (
     (

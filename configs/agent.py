@@ -1,0 +1,18 @@
+"""The tool-using agent on a small local model, which is offered Python in plain text.
+
+reef-jax agent "What is 1234 * 5678?"
+"""
+
+from ml_collections import ConfigDict
+from reef_jax.configs import serve
+
+
+def get_config() -> ConfigDict:
+    config = serve.get_config()
+    config.model.name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    config.agent.tool_format = "text"
+    config.agent.tools = ("python", "read_skill", "check_answer")
+    config.sampling.temperature = 0.0
+    config.sampling.max_new_tokens = 256
+    config.server.slots = 1
+    return config

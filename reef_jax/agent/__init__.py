@@ -1,0 +1,1 @@
+"""The tool-using agent, and the harness files that shape it. Never imports JAX."""

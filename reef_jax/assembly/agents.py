@@ -1,0 +1,51 @@
+"""Builds the agent that a config names, and its endpoint. With a URL, JAX is never imported."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ml_collections import ConfigDict
+
+from reef_jax.agent.episodes import Agent
+from reef_jax.agent.harness import Harness, read_harness
+from reef_jax.agent.loop import ToolAgent
+from reef_jax.agent.outside import OutsideAgent
+from reef_jax.agent.toolbox import runs_code
+from reef_jax.core.config_checks import check_config
+from reef_jax.core.endpoint import Endpoint
+from reef_jax.core.errors import UserError
+from reef_jax.core.http_endpoint import HttpEndpoint
+from reef_jax.sandbox.processes import Sandbox
+from reef_jax.store.trees import read_folder
+
+
+def checked_harness(config: ConfigDict) -> Harness:
+    """The config's harness, once it is known that any code in its episodes can run."""
+    harness = read_harness(read_folder(config.harness.folder) if config.harness.folder else {})
+    if not config.agent.command and runs_code(config.agent.tools, harness):
+        Sandbox(config.sandbox).check()
+    return harness
+
+
+@contextlib.contextmanager
+def open_agent(config: ConfigDict, workdir: str | None, release: str) -> Iterator[Agent]:
+    check_config(config)
+    if workdir and (config.agent.command or config.endpoint.url):
+        raise UserError("--workdir names local weights. Serve them, and give endpoint.url alone.")
+    harness = checked_harness(config)
+    if config.agent.command:
+        agent = OutsideAgent(config, harness)
+        agent.check()
+        yield agent
+        return
+    with contextlib.ExitStack() as stack:
+        yield ToolAgent(config, _endpoint(config, workdir, release, stack), harness)
+
+
+def _endpoint(
+    config: ConfigDict, workdir: str | None, release: str, stack: contextlib.ExitStack
+) -> Endpoint:
+    if config.endpoint.url:
+        return HttpEndpoint.from_config(config.endpoint, attempts=config.endpoint.attempts)
+    from reef_jax.assembly.models import open_for_sampling, start_engine
+
+    return start_engine(*open_for_sampling(config, workdir, release), stack)

@@ -1,0 +1,201 @@
+"""Runs one command within limits on time, memory, output and processes, and leaves nothing running.
+
+Resource limits hold for each process alone, and the one on processes does not hold for root. So the
+whole tree is also watched from outside.
+"""
+
+import contextlib
+import os
+import selectors
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import psutil
+from ml_collections import ConfigDict
+
+from reef_jax.core.errors import RunError, UserError
+from reef_jax.sandbox import bubblewrap
+
+WATCH_SECONDS = 0.05
+# Its byte on the pipe proves that the sandbox was set up, which no exit code could.
+LAUNCHER = """
+import os, resource, signal, sys
+pipe, *limits = map(int, sys.argv[1:6])
+for name, limit in zip(("DATA", "FSIZE", "NPROC", "CORE"), limits):
+    kind = getattr(resource, "RLIMIT_" + name)
+    if limit >= 0 and not 0 <= resource.getrlimit(kind)[1] < limit:
+        resource.setrlimit(kind, (limit, limit))
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+os.nice(10)
+os.write(pipe, b"!")
+os.close(pipe)
+os.execvp(sys.argv[6], sys.argv[6:])
+"""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int
+    output: str
+    errors: str
+    limit: str | None = None  # time, memory, output or processes, if one of them ended it.
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    settings: ConfigDict
+
+    @property
+    def is_isolated(self) -> bool:
+        return self.settings.isolation != "none"
+
+    def check(self) -> None:
+        """Fails early if no code could run. There is never a silent way round it."""
+        try:
+            with scratch_folder() as workspace:
+                outcome = self.python("print('ready')", workspace)
+        except RunError as error:
+            raise UserError(f"{error} {bubblewrap.WAY_OUT}") from error
+        if outcome.output != "ready\n":
+            raise UserError(f"Python cannot start within the sandbox's limits: {outcome}.")
+
+    def python(self, code: str, workspace: Path, *, seconds: float | None = None) -> Outcome:
+        return self.run(
+            [str(bubblewrap.interpreter()), "-"], workspace, stdin=code, seconds=seconds
+        )
+
+    def run(
+        self,
+        argv: Sequence[str],
+        workspace: Path,
+        *,
+        stdin: str = "",
+        seconds: float | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> Outcome:
+        """What the command does wrong is in the outcome. A fault of the sandbox is an exception."""
+        deadline = time.monotonic() + (seconds or self.settings.seconds)
+        started, signal_start = os.pipe()
+        with open(started, "rb") as proof, tempfile.TemporaryFile() as given:
+            given.write(stdin.encode(errors="replace"))
+            given.seek(0)
+            try:
+                process = subprocess.Popen(
+                    [*self._launcher(workspace, signal_start), *argv],
+                    stdin=given,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    cwd=workspace,
+                    env=self._environment(workspace) | dict(variables or {}),
+                    pass_fds=[signal_start],
+                    start_new_session=True,
+                )
+            finally:
+                os.close(signal_start)
+            with process:
+                outcome = self._supervise(process, deadline)
+            os.set_blocking(started, False)
+            if not proof.read(1) and outcome.limit != "time":
+                raise RunError(f"The sandbox did not start: {outcome.errors.strip()[-500:]}")
+        return outcome
+
+    def _launcher(self, workspace: Path, pipe: int) -> list[str]:
+        settings = self.settings
+        # Outside a namespace of its own, the limit would count all of the user's processes.
+        processes = 2 * settings.processes if self.is_isolated else -1
+        numbers = (pipe, settings.memory_mb << 20, settings.file_mb << 20, processes, 0)
+        python = [str(bubblewrap.interpreter()), "-I", "-S", "-c", LAUNCHER, *map(str, numbers)]
+        return [*bubblewrap.command(workspace), *python] if self.is_isolated else python
+
+    def _environment(self, workspace: Path) -> dict[str, str]:
+        python = bubblewrap.interpreter()
+        return {
+            "PATH": f"{'/interpreter' if self.is_isolated else python.parent}:/usr/bin:/bin",
+            "LD_LIBRARY_PATH": str(python.parents[1] / "lib"),
+            "HOME": "/tmp" if self.is_isolated else str(workspace),
+            "LANG": "C.UTF-8",
+            "PYTHONDONTWRITEBYTECODE": "1",  # A file mended within a second would run stale.
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    def _supervise(self, process: subprocess.Popen[bytes], deadline: float) -> Outcome:
+        assert process.stdout and process.stderr
+        received = {process.stdout: bytearray(), process.stderr: bytearray()}
+        most, root = self.settings.output_bytes, psutil.Process(process.pid)
+        limit, next_look = None, time.monotonic() + WATCH_SECONDS
+        try:
+            with selectors.DefaultSelector() as selector:
+                for stream in received:
+                    selector.register(stream, selectors.EVENT_READ)
+                while limit is None:
+                    # Seen before reading, so that its last words are not missed.
+                    has_ended = root.status() == psutil.STATUS_ZOMBIE
+                    if (
+                        not _read(selector, received, 0 if has_ended else WATCH_SECONDS)
+                        and has_ended
+                    ):
+                        break
+                    if sum(map(len, received.values())) > most:
+                        limit = "output"
+                    elif (now := time.monotonic()) > deadline:
+                        limit = "time"
+                    elif now > next_look:
+                        limit, next_look = self._excess(root), now + WATCH_SECONDS
+        finally:
+            _kill_tree(root)
+        output, errors = (bytes(text[:most]).decode(errors="replace") for text in received.values())
+        return Outcome(process.wait(), output, errors, limit)
+
+    def _excess(self, root: psutil.Process) -> str | None:
+        memory = threads = 0
+        for member in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                memory, threads = memory + member.memory_info().rss, threads + member.num_threads()
+        if threads > self.settings.processes:
+            return "processes"
+        return "memory" if memory > self.settings.memory_mb << 20 else None
+
+
+def _read(
+    selector: selectors.BaseSelector, received: dict[IO[bytes], bytearray], seconds: float
+) -> bool:
+    """Whether there was anything to read."""
+    ready = selector.select(seconds if selector.get_map() else min(seconds, 0.002))
+    for stream in received:
+        if any(key.fileobj is stream for key, _ in ready):
+            if piece := os.read(stream.fileno(), 1 << 16):
+                received[stream] += piece
+            else:
+                selector.unregister(stream)
+    return bool(ready)
+
+
+def _kill_tree(root: psutil.Process) -> None:
+    """The root has not been reaped yet, so its id and its group's are still its own."""
+    members = root.children(recursive=True)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(root.pid, signal.SIGKILL)
+    for member in members:
+        with contextlib.suppress(psutil.Error):
+            member.kill()
+    for member in members:  # Or one might still change the workspace while the host reads it.
+        with contextlib.suppress(psutil.Error):
+            while member.is_running() and member.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.001)
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    folder = tempfile.mkdtemp(prefix="reef-")
+    try:
+        yield Path(folder).resolve()
+    finally:
+        # A model's code may leave folders that are locked, or deeper than `rmtree` can recurse.
+        for tool in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+            subprocess.run([*tool, folder], capture_output=True)
