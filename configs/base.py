@@ -147,6 +147,7 @@ def _add_online_learning(config: ConfigDict) -> None:
     online = config.online = ConfigDict()
     online.batch_size = 16  # Judged turns for each update.
     online.max_staleness = 0  # Releases that may have been served since a turn was sampled.
+    online.max_tokens = 4096  # A longer turn is not trained on: its memory grows with the square.
     online.session_ttl = 900.0  # Seconds that a turn waits for the message after it.
     online.max_sessions = 4096  # Turns that may wait, in each scenario.
 

@@ -12,6 +12,7 @@ def get_config() -> ConfigDict:
     config.experiment = "homework"
     config.steps = 72
     config.model.name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    config.model.remat = False
     config.data.train = "openai/gsm8k"
     config.data.train_split = "test"
     config.sampling.max_new_tokens = 192

@@ -19,6 +19,7 @@ def get_config() -> ConfigDict:
     config.server.context = 65_536
     config.server.prefill_tokens = 2048
     config.online.batch_size = 16
+    config.online.max_tokens = 12_288
     config.online.max_staleness = 0
     config.loss.tis_cap = 0.0
     config.judge.mode = "votes"

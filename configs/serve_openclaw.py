@@ -11,6 +11,7 @@ def get_config() -> ConfigDict:
     config = serve.get_config()
     config.recipe = "openclaw"
     config.model.lora_rank = 16
+    config.model.remat = True  # Or one long chat could take the server's memory.
     config.sampling.temperature = 0.6
     config.sampling.top_p = 0.95
     config.sampling.top_k = 20

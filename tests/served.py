@@ -36,6 +36,7 @@ def config_for(folder, overrides=None, parent="serve"):
 def learning_config(folder, judge, overrides=None):
     small = {
         "model.lora_rank": 2,
+        "model.remat": False,
         "judge.mode": "votes",
         "judge.url": judge.url,
         "judge.votes": 1,

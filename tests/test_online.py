@@ -28,7 +28,9 @@ def judge():
 
 @pytest.fixture(scope="module")
 def client(folder, judge, tmp_path_factory):
-    config = served.learning_config(folder, judge, {"judge.hints": 2, "online.max_staleness": 0})
+    config = served.learning_config(
+        folder, judge, {"judge.hints": 2, "online.max_staleness": 0, "online.max_tokens": 100}
+    )
     with served.server(config, tmp_path_factory.mktemp("run")) as client:
         yield client
 
@@ -56,11 +58,13 @@ def test_stock_clients_teach_and_every_receipt_tells_its_fate(client, scenario, 
     untrained = fingerprint(client)
     late = client.chat(user("slow reader"))
     side = client.chat(user("a title"), headers={"x-reef-tag-turn-type": "side"}).receipt
+    long = client.converse("x" * 100, "good").receipt
     neutral, mute, good, hinted = batch(client, ["so", "mute", "good", "hint:Be much briefer."])
     client.settle()
     client.chat(user("slow reader"), late.message, user("good"))
     client.settle()
     head, first = client.releases(scenario)
+    assert client.fate(long)["fate"] == "too_long"
     fates = [client.fate(receipt) for receipt in (late.receipt, side, neutral, mute, good, hinted)]
     assert [f["fate"] for f in fates] == [
         "stale",
@@ -303,3 +307,14 @@ def test_all_parameters_can_learn_while_the_label_judge_stays_the_base_model(
             fates.append([[client.fate(r)[name] for name in ("fate", "judge")] for r in receipts])
         assert client.releases()[0]["metrics"]["teacher/gap"] > 0
     assert fates == [[["trained", "score 1.00"], ["trained", "score -1.00"]]] * 2
+
+
+def test_a_mesh_serves_and_learns_in_bfloat16(folder, judge, tmp_path, use_devices):
+    use_devices(2)
+    overrides = {"model.dtype": "bfloat16", "model.remat": True, "mesh.data": 1, "mesh.fsdp": 2}
+    with served.server(served.learning_config(folder, judge, overrides), tmp_path) as client:
+        batch(client)
+        client.settle()
+        head, _ = client.releases()
+        assert client.chat(user("hi")).release == head["release_id"]
+    assert head["metrics"]["logp_gap/mean"] < 0.1

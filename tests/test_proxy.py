@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ import served
 from served import CHAT, completion, until, user
 
 from reef_jax import UserError, load_config
-from reef_jax.serving import server
+from reef_jax.serving import bodies, server
 
 ASK = {"model": "big", "messages": [user("hi")]}
 
@@ -23,7 +24,7 @@ def upstream():
 
 def proxy_config(upstream, overrides=None):
     return load_config(
-        "serve", {"endpoint.url": upstream.url, "server.port": 0} | (overrides or {})
+        "serve_openclaw", {"endpoint.url": upstream.url, "server.port": 0} | (overrides or {})
     )
 
 
@@ -160,7 +161,7 @@ def test_the_command_proxies_without_jax_and_stops_on_a_signal(upstream, tmp_pat
     [
         ({"endpoint.url": "127.0.0.1:9"}, "is not a URL"),
         ({"endpoint.key_variable": "REEF_UNSET"}, "REEF_UNSET"),
-        ({"recipe": "openclaw"}, "recipe=none"),
+        ({"endpoint.url": "http://me:key@127.0.0.1:9"}, "may not hold a key"),
         ({"harness.folder": "missing"}, "not a folder"),
     ],
 )
@@ -170,3 +171,13 @@ def test_a_config_that_cannot_serve_is_refused(upstream, tmp_path, overrides, na
         served.server(proxy_config(upstream, overrides), tmp_path),
     ):
         pass
+
+
+def test_a_body_that_stalls_gives_its_place_back(client, monkeypatch):
+    monkeypatch.setattr(bodies, "STALL_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
+        connection.sendall(
+            f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{{".encode()
+        )
+        assert connection.recv(12) == b"HTTP/1.1 408"
+        assert client.status()["serving"]["requests"] == 0

@@ -72,9 +72,8 @@ def running_server(
             learner.start()
             stack.callback(learner.close)
         else:
-            logger.info(
-                "recipe=%s does not learn from chats: they are only recorded.", config.recipe
-            )
+            cause = "endpoint.url" if config.endpoint.url else f"recipe={config.recipe}"
+            logger.info("With %s, chats are recorded and nothing is learned.", cause)
         service = Service(config, run, scenarios, records, faults, learner, model.context)
         with server.serving(service):
             yield server.url

@@ -55,6 +55,7 @@ POSITIVE = (
     "server.max_scenarios",
     "endpoint.timeout",
     "online.batch_size",
+    "online.max_tokens",
     "online.session_ttl",
     "online.max_sessions",
     "judge.votes",
@@ -138,14 +139,9 @@ def check_training_config(config: ConfigDict) -> None:
 
 def check_serving_config(config: ConfigDict) -> None:
     check_config(config)
-    if config.recipe != "openclaw":
+    if config.recipe != "openclaw" or config.endpoint.url:
         return
     _check_update(config)
-    if config.endpoint.url:
-        raise UserError(
-            "recipe=openclaw trains local weights, and endpoint.url serves someone else's. Set "
-            "recipe=none to proxy and record."
-        )
     if config.judge.url and config.judge.mode == "labels" and not config.judge.hints:
         raise UserError("A judge.url can only vote and hint. Set judge.mode=votes or judge.hints.")
     if config.train.epochs * config.train.minibatches > 1:

@@ -16,6 +16,7 @@ class Fate(enum.StrEnum):
     RETRY = "retry"
     EDITED = "edited"
     NO_NEXT_TURN = "no_next_turn"
+    TOO_LONG = "too_long"
     NEUTRAL = "neutral"
     UNSCORED = "unscored"
     STALE = "stale"
@@ -37,6 +38,7 @@ REASONS = {
     Fate.RETRY: "Another record answers the same request.",
     Fate.EDITED: "The conversation went back and continued without it.",
     Fate.NO_NEXT_TURN: "No message followed it in time.",
+    Fate.TOO_LONG: "Its prompt and reply have more than online.max_tokens tokens.",
     Fate.NEUTRAL: "The judge found no clear evidence, and no hint.",
     Fate.UNSCORED: "The judge gave no verdict.",
     Fate.STALE: "More than online.max_staleness releases came after it.",

@@ -51,6 +51,8 @@ class LabelJudge:
         self._centre, self._scale = (good + bad) / 2, (good - bad) / 2
         right = np.sum((logits > self._centre) == is_good)
         logger.info("The judge gets %d of its %d calibration examples right.", right, len(held))
+        if not self._scale > 0:
+            logger.warning("It ranks them wrongly, so nothing will be learned. See judge.examples.")
 
     def __call__(self, exchanges: Sequence[Exchange]) -> list[Verdict]:
         if not self._scale > 0:

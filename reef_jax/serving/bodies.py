@@ -1,5 +1,6 @@
 """Reads a request's JSON within the limits, and checks it against a pydantic model."""
 
+import asyncio
 import json
 import math
 from typing import Annotated, Any, TypeVar
@@ -17,6 +18,7 @@ from reef_jax.serving.service import service_of
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000  # Parsing blocks every thread, and tiny values cost the most for their size.
 MAX_MESSAGES = 10_000
+STALL_SECONDS = 60.0
 
 
 class Body(pydantic.BaseModel):
@@ -44,10 +46,14 @@ async def read_json(request: Request) -> Json:
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     try:
-        async for piece in request.stream():
-            raw += piece
-            if len(raw) > limit:
-                raise too_large
+        async with asyncio.timeout(STALL_SECONDS) as stall:
+            async for piece in request.stream():
+                raw += piece
+                if len(raw) > limit:
+                    raise too_large
+                stall.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
+    except TimeoutError as error:
+        raise HTTPException(408, "The rest of the body did not come.") from error
     except ClientDisconnect as error:
         raise UserError("The body ended early.") from error
     return await run_in_threadpool(parse_json, raw)

@@ -84,7 +84,9 @@ def status(request: Request) -> Json:
 def _scenario_status(service: Service, scenario: Scenario) -> Json:
     counts = service.records.counts(scenario.name)
     head, last = scenario.head.release, scenario.last_training
-    learning = service.learner.describe(counts) if service.learner else {"idle": True}
+    learning = (
+        service.learner.describe(scenario.name, counts) if service.learner else {"idle": True}
+    )
     return {
         "scenario_step": head.version,
         "last_committed_step": last

@@ -24,7 +24,7 @@ class OnlineLearner(Protocol):
     def notify(self) -> None:
         """A record has been stored."""
 
-    def describe(self, counts: dict[str, int]) -> Json:
+    def describe(self, scenario: str, counts: dict[str, int]) -> Json:
         """Its part of a scenario's status, given the number of records with each fate."""
 
 

@@ -36,6 +36,7 @@ class OnlineLoop:
     trainer: Trainer
     committer: Committer
     last_drain_at: float | None = None
+    _updating: str | None = None
     _wake: threading.Event = field(default_factory=threading.Event)
     _stop: threading.Event = field(default_factory=threading.Event)
 
@@ -54,11 +55,12 @@ class OnlineLoop:
     def notify(self) -> None:
         self._wake.set()
 
-    def describe(self, counts: dict[str, int]) -> Json:
+    def describe(self, scenario: str, counts: dict[str, int]) -> Json:
         size = self.config.online.batch_size
         is_ready = counts.get(Fate.QUEUED, 0) >= size
         is_busy = is_ready or Fate.NEW in counts or Fate.AWAITING_JUDGE in counts
-        return {"batch_size": size, "batch_ready": is_ready, "idle": not is_busy}
+        is_idle = not is_busy and self._updating != scenario
+        return {"batch_size": size, "batch_ready": is_ready, "idle": is_idle}
 
     def _work(self) -> None:
         pause = IDLE_SECONDS
@@ -84,7 +86,11 @@ class OnlineLoop:
         head = scenario.head.release
         batch = self._fresh(head, Fate.QUEUED)
         if len(batch) == self.config.online.batch_size:
-            self._update(scenario, head, batch)
+            self._updating = scenario.name
+            try:
+                self._update(scenario, head, batch)
+            finally:
+                self._updating = None
             return True
         if turns := self._fresh(head, Fate.AWAITING_JUDGE):
             self.triage.judge(scenario.name, turns)

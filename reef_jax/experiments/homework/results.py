@@ -68,7 +68,12 @@ def transcript(session: Json) -> str:
 
 
 def summarise(sessions: Sequence[Json], config: ConfigDict) -> Json:
-    summary: Json = {"sessions": len(sessions)}
+    summary: Json = {
+        "sessions": len(sessions),
+        "eval_size": 0,
+        "eval_before": None,
+        "eval_after": None,
+    }
     for name, values in _columns(sessions).items():
         parts = {name: values, f"{name}_first_20": values[:ENDS], f"{name}_last_20": values[-ENDS:]}
         summary |= {key: float(np.mean(part)) for key, part in parts.items()}
@@ -96,7 +101,16 @@ def summarise(sessions: Sequence[Json], config: ConfigDict) -> Json:
 def substitutions(config: ConfigDict) -> list[str]:
     """With any of these, the result is not comparable with reef's."""
     reference = load_config("homework_qwen3_4b")
-    ignored = ("seed", "mesh.", "server.", "train.", "release.", "checkpoint.", "data.train")
+    ignored = (
+        "seed",
+        "model.remat",
+        "mesh.",
+        "server.",
+        "train.",
+        "release.",
+        "checkpoint.",
+        "data.train",
+    )
     changed = differences(reference, config)
     named = [f"{key}={new!r}" for key, (_, new) in changed.items() if not key.startswith(ignored)]
     return ["our own agent and prompts", *named]

@@ -43,7 +43,10 @@ class Triage:
         exchanges = {}
         for turn in turns:
             following = self._records.find(turn.notes["followed_by"], scenario)
-            if following and following.content:  # Unless it has been deleted.
+            sampled = turn.content["training"]
+            if len(sampled["prompt_ids"]) + len(sampled["token_ids"]) > self._online.max_tokens:
+                changes[turn.id] = Fate.TOO_LONG, {}
+            elif following and following.content:  # Unless it has been deleted.
                 next_state = following.content["request"]["messages"][-1]
                 exchanges[turn.id] = Exchange(turn.content["response"]["message"], next_state)
         verdicts = self._judge(list(exchanges.values())) if exchanges else []
