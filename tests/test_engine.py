@@ -14,7 +14,7 @@ from reef_jax.sampling.conversations import Conversations, HeldWeights, Job
 from reef_jax.sampling.engine import Engine
 from reef_jax.sampling.replies import Reply
 
-CONTEXT = 600  # Long enough to be read in blocks, and not a multiple of one.
+CONTEXT = 640  # Long enough to be read in blocks.
 
 
 def conversations_for(model, slots=4):

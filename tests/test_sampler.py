@@ -211,3 +211,12 @@ def test_diverged_weights_are_an_error_and_not_a_reply(opened):
     broken = weights | {"model.norm.weight": weights["model.norm.weight"] * np.nan}
     with pytest.raises(RunError, match="non-finite"):
         model.sampler.generate(broken, [tiny.request(tiny.ids(5))])
+
+
+def test_a_cache_that_is_read_in_blocks_may_end_within_one(opened):
+    model, weights = opened
+    scheduler = make_scheduler(opened, CacheShape(1, 1, 1, 600, 32))
+    scheduler.submit(0, request := tiny.request(tiny.ids(590)))
+    reply = drain(scheduler)[0]
+    expected = tiny.plain_logprobs(model.policy, weights, request.prompt_ids, reply.token_ids)
+    np.testing.assert_allclose(reply.logprobs, expected, atol=5e-5)

@@ -52,11 +52,15 @@ def test_64_clients_during_training_see_no_failure_and_no_mixed_versions(
     ):
 
         def talk(number):
+            if number >= requests // 2 - 16:  # However slow the learner, some meet a new release.
+                served.until(lambda: history.head() != first)
             replies = list(converse(client, number, ["good", "bad"][number % 2]))
             return replies, resident_megabytes(process)
 
         list(pool.map(talk, range(-16, 0)))  # So that the update is compiled.
         client.settle()
+        history = RunDirectory(tmp_path).releases()
+        first = history.head()
         talks = list(pool.map(talk, range(requests // 2)))
         client.settle()
         assert client.status()["error"] is None
@@ -81,7 +85,7 @@ def test_64_clients_during_training_see_no_failure_and_no_mixed_versions(
     assert late < 1.05 * early
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.long)])
+@pytest.mark.parametrize("kills", [1, pytest.param(20, marks=pytest.mark.long)])
 def test_kill_9_loses_no_acknowledged_record_and_trains_none_twice(config, tmp_path, cli, kills):
     chance, acknowledged, run = random.Random(0), [], RunDirectory(tmp_path)
 

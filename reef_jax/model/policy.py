@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from reef_jax.model.attention import MASKED, Attend
 from reef_jax.model.decoder import Decoder, DecoderSettings, Hidden
-from reef_jax.model.matmul import matmul_precision
+from reef_jax.model.matmul import project_onto_rows
 from reef_jax.model.sharding import Axes, constrain
 
 Weights = dict[str, jax.Array]  # By Hugging Face name.
@@ -50,13 +50,7 @@ class Policy:
     def logits(self, weights: Weights, hidden: Hidden) -> Float[Array, "batch time vocabulary"]:
         """In float32, whatever the compute type."""
         head = weights[EMBEDDING if self.settings.architecture.tied else HEAD]
-        logits = jnp.einsum(
-            "btw,vw->btv",
-            hidden,
-            head.astype(hidden.dtype),
-            precision=matmul_precision(hidden.dtype),
-            preferred_element_type=jnp.float32,
-        )
+        logits = project_onto_rows(hidden, head.astype(hidden.dtype))
         if self.usable_ids < len(head):
             logits = jnp.where(jnp.arange(len(head)) < self.usable_ids, logits, MASKED)
         return constrain(logits, self.settings.mesh, "batch", None, "vocabulary")

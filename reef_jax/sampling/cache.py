@@ -5,6 +5,7 @@ moves far less memory than gathering its keys to each of them. A server's cache 
 slot holds a whole conversation, which its next turn extends.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from reef_jax.model.attention import MASKED, Attend, Keys, Queries, softmax_atte
 from reef_jax.model.decoder import DecoderSettings
 from reef_jax.model.sharding import sharding_for
 
-BLOCK = 128  # Tokens read at a time.
+BLOCK = 64  # Tokens read or moved at a time.
 READ_WHOLE = 512  # Up to here, a loop costs more than it saves.
 Part = tuple[Array, Array]  # Attention over some of the keys, and the log of their total weight.
 
@@ -79,30 +80,23 @@ def store_prefixes(
     ]
 
 
-def move_rows(
-    cache: Cache, sources: Int[Array, "moves"], targets: Int[Array, "moves"], tokens: Int[Array, ""]
+def take_block(
+    cache: Cache, slot: Int[Array, ""], start: Int[Array, ""]
+) -> list[tuple[Array, Array]]:
+    """Apart from `put_block`: in one program with it, XLA would copy the whole cache."""
+    _, kv_heads, _, size = cache[0].keys.shape
+    corner, extent = (slot, 0, start, 0), (1, kv_heads, BLOCK, size)
+    cut = functools.partial(jax.lax.dynamic_slice, start_indices=corner, slice_sizes=extent)
+    return [(cut(layer.keys), cut(layer.values)) for layer in cache]
+
+
+def put_block(
+    cache: Cache, slot: Int[Array, ""], start: Int[Array, ""], block: list[tuple[Array, Array]]
 ) -> Cache:
-    """Copies the first `tokens` of some slots to others, all at once, so two may trade places."""
-    block = min(BLOCK, cache[0].keys.shape[2])
-
-    def move_block(index: Array, rows: Array) -> Array:
-        size = (1, rows.shape[1], block, rows.shape[3])
-        parts = [jax.lax.dynamic_slice(rows, (at, 0, index * block, 0), size) for at in sources]
-        # Or XLA would fuse the reads into the writes, and copy the whole cache to keep them apart.
-        for target, part in zip(targets, jax.lax.optimization_barrier(parts), strict=True):
-            rows = jax.lax.dynamic_update_slice(rows, part, (target, 0, index * block, 0))
-        return rows
-
-    def move(rows: Array) -> Array:
-        return jax.lax.fori_loop(0, -(-tokens // block), move_block, rows)
-
-    return [layer._replace(keys=move(layer.keys), values=move(layer.values)) for layer in cache]
-
-
-def wipe_row(cache: Cache, slot: Int[Array, ""]) -> Cache:
+    put = functools.partial(jax.lax.dynamic_update_slice, start_indices=(slot, 0, start, 0))
     return [
-        layer._replace(keys=layer.keys.at[slot].set(0), values=layer.values.at[slot].set(0))
-        for layer in cache
+        layer._replace(keys=put(layer.keys, keys), values=put(layer.values, values))
+        for layer, (keys, values) in zip(cache, block, strict=True)
     ]
 
 

@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from reef_jax.core.buckets import round_up
 from reef_jax.core.errors import RunError
 from reef_jax.core.futures import fail, succeed
 from reef_jax.core.records import Completion
 from reef_jax.model.policy import Weights
 from reef_jax.model.sharding import shards
-from reef_jax.sampling.cache import CacheShape
+from reef_jax.sampling.cache import BLOCK, CacheShape
 from reef_jax.sampling.programs import programs_for
 from reef_jax.sampling.replies import Reply
 from reef_jax.sampling.sampler import Sampler
@@ -59,15 +60,17 @@ class Conversations:
     def __init__(self, sampler: Sampler, *, context: int, prefill_tokens: int) -> None:
         slots, policy = sampler.max_slots, sampler.policy
         alternatives = min(MOST_ALTERNATIVES, policy.usable_ids)
-        shape = CacheShape(slots, 0, 0, 0, context, alternatives)
+        self._capacity = round_up(context, BLOCK)
+        shape = CacheShape(slots, 0, 0, 0, self._capacity, alternatives)
         self._programs = programs_for(policy, sampler.end_ids, shape)
         self._slots = SlotTable(slots, sampler.end_ids, sampler.decode)
         narrower = (WIDTH_FACTOR**power for power in range(slots.bit_length()))
         # Slots that are spread over devices must all run, or most devices would idle.
         is_spread = shards(policy.settings.mesh, "batch") > 1
         self._widths = [width for width in narrower if width < slots and not is_spread] + [slots]
-        self._pieces = sorted({max(1, prefill_tokens // 4), prefill_tokens})
+        self._pieces = sorted({max(1, prefill_tokens >> halvings) for halvings in range(3)})
         self._cache = self._programs.empty_cache()
+        self._blank = self._programs.take_block(self._cache, np.int32(0), np.int32(0))
         self._contents = [_Content() for _ in range(slots)]
         self._waiting: deque[Job] = deque()
         self._running: dict[int, Job] = {}
@@ -75,7 +78,6 @@ class Conversations:
 
     def compile(self, held: HeldWeights) -> None:
         """Runs every program once, on nothing, so that no request ever waits for a compile."""
-        self._move([0, 0], [0, 0], 0)
         for size in self._pieces:
             self._extend(held, 0, 0, (0,) * size)
         self._wipe(0)
@@ -128,8 +130,7 @@ class Conversations:
         is_continued = source in free and shared[source] == len(contents[source].tokens) > 0
         spare = source if is_continued else min(free, key=lambda at: contents[at].last_used)
         evicted = contents[slot]
-        if source != slot or spare != slot:
-            self._move([slot, source], [spare, slot], max(len(evicted.tokens), shared[source]))
+        self._move((slot, spare, len(evicted.tokens)), (source, slot, shared[source]))
         contents[spare] = evicted
         contents[slot] = _Content(job.held.label, prompt[: shared[source]], next(self._clock))
         job.reply.cached_tokens = shared[source]
@@ -140,8 +141,13 @@ class Conversations:
         if slot in self._slots.replies:
             return
         prompt, start = job.reply.request.prompt_ids[:-1], len(content.tokens)
-        if piece := prompt[start : start + self._pieces[-1]]:
-            self._extend(job.held, slot, start, piece)
+        end = min(len(prompt), start + self._pieces[-1])
+        while left := end - len(content.tokens):
+            # Pieces that pad no more than the smallest would.
+            needed = round_up(left, self._pieces[0])
+            size = max(size for size in self._pieces if size <= needed)
+            piece = prompt[end - left : end][:size]
+            self._extend(job.held, slot, end - left, piece)
             content.tokens += piece
         if len(content.tokens) == len(prompt):
             self._slots.start(slot, job.reply, held=len(prompt))
@@ -170,12 +176,22 @@ class Conversations:
         self._slots.stop(slot)
 
     def _wipe(self, slot: int) -> None:
-        self._cache = self._programs.wipe_row(self._cache, np.int32(slot))
+        for start in np.arange(0, self._capacity, BLOCK, dtype=np.int32):
+            self._cache = self._programs.put_block(self._cache, np.int32(slot), start, self._blank)
         self._contents[slot] = _Content()
 
-    def _move(self, sources: list[int], targets: list[int], tokens: int) -> None:
-        arguments = (np.array(values, np.int32) for values in (sources, targets, tokens))
-        self._cache = self._programs.move_rows(self._cache, *arguments)
+    def _move(self, *moves: tuple[int, int, int]) -> None:
+        """Copies (source, target, tokens), all at once, so that two slots may trade places."""
+        take, put = self._programs.take_block, self._programs.put_block
+        moves = tuple(move for move in moves if move[0] != move[1])
+        for start in np.arange(0, self._capacity, BLOCK, dtype=np.int32):
+            blocks = [
+                (np.int32(target), take(self._cache, np.int32(source), start))
+                for source, target, tokens in moves
+                if start < tokens
+            ]
+            for target, block in blocks:
+                self._cache = put(self._cache, target, start, block)
 
     def _extend(self, held: HeldWeights, slot: int, start: int, piece: tuple[int, ...]) -> None:
         size = next(size for size in self._pieces if size >= len(piece))

@@ -14,9 +14,9 @@ from reef_jax.sampling.cache import (
     Cache,
     CacheShape,
     cache_spec,
-    move_rows,
+    put_block,
     store_prefixes,
-    wipe_row,
+    take_block,
 )
 
 
@@ -25,8 +25,8 @@ class Programs(NamedTuple):
     prefill: Callable[..., list]
     store_prefixes: Callable[..., Cache]
     extend: Callable[..., Cache]
-    move_rows: Callable[..., Cache]
-    wipe_row: Callable[..., Cache]
+    take_block: Callable[..., list]
+    put_block: Callable[..., Cache]
     decode_chunk: Callable[..., tuple[Cache, decode.Chunk]]
 
 
@@ -47,8 +47,8 @@ def programs_for(policy: Policy, end_ids: tuple[int, ...], shape: CacheShape) ->
         functools.partial(_prefill, policy),
         jax.jit(store_prefixes, donate_argnums=0, out_shardings=placed),
         jax.jit(functools.partial(decode.extend, policy), donate_argnums=1, out_shardings=placed),
-        jax.jit(move_rows, donate_argnums=0, out_shardings=placed),
-        jax.jit(wipe_row, donate_argnums=0, out_shardings=placed),
+        jax.jit(take_block, out_shardings=everywhere),
+        jax.jit(put_block, donate_argnums=0, out_shardings=placed),
         jax.jit(
             functools.partial(decode.decode_chunk, policy, end_ids, shape.alternatives),
             donate_argnums=1,
