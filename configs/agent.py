@@ -1,6 +1,6 @@
 """The tool-using agent on a small local model, which is offered Python in plain text.
 
-reef-jax agent "What is 1234 * 5678?"
+reef-jax agent "Write Python that prints 1234 * 5678, then tell me the result."
 """
 
 from ml_collections import ConfigDict

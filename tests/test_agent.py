@@ -146,12 +146,13 @@ def test_repeating_a_call_brings_reminders(agent):
 def test_in_the_text_form_a_fenced_block_or_a_tag_is_a_call(agent):
     tagged = '<tool_call>{"name": "search_files", "arguments": {"text": "42"}}</tool_call>'
     script = [
-        completion("So:\n```sh\necho $((6 * 7)) > n\n```"),
+        completion("So:\n```sh\necho $((6 * 7)) > n\n```\nIt prints 41."),
         completion(tagged),
         completion("42"),
     ]
     agent(script, "--config.agent.tool_format=text")
     assert "tools" not in agent.requests[-1]
+    assert "41" not in agent.requests[-1]["messages"][2]["content"]
     assert agent.requests[-1]["messages"][-1] == served.user(
         "<tool_response>n:1: 42</tool_response>"
     )

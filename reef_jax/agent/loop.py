@@ -57,17 +57,18 @@ class ToolAgent:
             log({"event": "end", **episode.summary()})
             return episode
 
-        for message in (*self._system(tools), *messages):
-            add(message)
+        for opening in (*self._system(tools), *messages):
+            add(opening)
         given = len(transcript)
         for step in range(min(settings.max_steps, self.harness.preferences.max_steps or 10**9)):
             reply = self._ask(transcript, tools, seed + step, deadline)
             if not isinstance(reply, ChatReply):
                 return end(reply)
             replies.append(reply)
-            add(reply.message())
-            is_text = settings.tool_format == "text"
-            calls = text_calls.calls_in(reply.text, tools) if is_text else reply.tool_calls
+            message, calls = reply.message(), reply.tool_calls
+            if settings.tool_format == "text":
+                message["content"], calls = text_calls.read_text_calls(reply.text, tools)
+            add(message)
             if not calls:
                 return end("length" if reply.finish_reason == "length" else "answer", reply.text)
             for call in calls:

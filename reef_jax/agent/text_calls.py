@@ -21,8 +21,15 @@ def instructions(tools: Mapping[str, Tool]) -> str:
     return "\n".join([fenced] * bool(languages) + ([describe_tools(others)] if others else []))
 
 
-def calls_in(text: str, tools: Mapping[str, Tool]) -> list[Json]:
+def read_text_calls(text: str, tools: Mapping[str, Tool]) -> tuple[str, list[Json]]:
+    """The text to keep, and its calls.
+
+    After a block, a small model invents its output, and later believes that over the real one. So
+    the text ends with the first block that runs.
+    """
     if tools and (tagged := read_calls(text, [tool.schema() for tool in tools.values()])[1]):
-        return tagged
-    blocks = (("python" if kind[0] == "p" else "shell", code) for kind, code in FENCE.findall(text))
-    return [tool_call(name, {FENCED[name][1]: code}) for name, code in blocks if name in tools]
+        return text, tagged
+    for block in FENCE.finditer(text):
+        if (name := "python" if block[1].startswith("py") else "shell") in tools:
+            return text[: block.end()], [tool_call(name, {FENCED[name][1]: block[2]})]
+    return text, []

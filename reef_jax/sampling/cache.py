@@ -174,7 +174,9 @@ def _read(
     """Each query sees its row's keys up to its end. A long cache is read only as far as is used."""
     rows, kv_heads, _, size = queries.shape
     capacity = keys.shape[2]
-    block = BLOCK if capacity > READ_WHOLE else capacity
+    # A turn of the loop costs an accelerator far more than a CPU, next to the reading.
+    block = BLOCK if jax.default_backend() == "cpu" else READ_WHOLE
+    block = block if capacity > READ_WHOLE else capacity
 
     def read_block(index: int | Array) -> Part:
         # The last block of a cache may overlap the one before it.
