@@ -55,7 +55,7 @@ class _Content:
 
 
 class Conversations:
-    """All of it runs on the device thread."""
+    """All but `submit` runs on the device thread."""
 
     def __init__(self, sampler: Sampler, *, context: int, prefill_tokens: int) -> None:
         slots, policy = sampler.max_slots, sampler.policy
@@ -95,11 +95,12 @@ class Conversations:
         """One round: a piece of each new prompt, then a chunk for each set of weights in use."""
         for slot in [slot for slot, job in self._running.items() if job.future.cancelled()]:
             self._release(slot)
-        self._waiting = deque(job for job in self._waiting if not job.future.cancelled())
         for slot in list(self._running):
             self._prefill(slot)
+        # Requests that arrive during these prefills still catch this round's chunk.
         while self._waiting and len(self._running) < len(self._contents):
-            self._prefill(self._seat(self._waiting.popleft()))
+            if not (job := self._waiting.popleft()).future.cancelled():
+                self._prefill(self._seat(job))
         by_weights: dict[HeldWeights, list[int]] = {}
         for slot in self._slots.replies:
             by_weights.setdefault(self._running[slot].held, []).append(slot)

@@ -24,7 +24,6 @@ class Engine:
     def __init__(self, conversations: Conversations, first: HeldWeights) -> None:
         """Returns once every program that a request can need is compiled."""
         self._conversations = conversations
-        self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._compiled: set[Any] = set()
         self._has_work, self._is_closed = threading.Event(), False
@@ -35,7 +34,7 @@ class Engine:
     def submit(self, job: Job) -> None:
         if self._is_closed:
             raise RunError("The engine has stopped.")
-        self._jobs.put(job)
+        self._conversations.submit(job)
         self._has_work.set()
 
     def issue(self, program: Any, *arguments: Any) -> Any:
@@ -71,15 +70,9 @@ class Engine:
                 pass
             if self._conversations.is_idle and self._calls.empty() and not self._is_closed:
                 self._has_work.wait()
-        self._admit()
         self._conversations.fail_all(RunError("The engine has stopped."), and_waiting=True)
 
-    def _admit(self) -> None:
-        while not self._jobs.empty():
-            self._conversations.submit(self._jobs.get())
-
     def _decode_a_round(self) -> bool:
-        self._admit()
         if self._conversations.is_idle:
             return False
         try:
