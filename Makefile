@@ -6,7 +6,7 @@ REFERENCE := .venv-reference
 # A folder with gsm8k/train.jsonl and gsm8k/test.jsonl; docs/development.md says where to get them.
 GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
 
-.PHONY: demo test lint parity stress results gsm8k homework bench bench-serve install
+.PHONY: demo test lint parity stress results gsm8k homework harness bench bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -41,6 +41,13 @@ homework: install  ## homework_cpu over three seeds, its frozen control, and the
 	PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh frozen_control runs/homework 0 \
 		--config.data.train="$(GSM8K)/test.jsonl"
 	$(BIN)/python -m reef_jax.experiments.homework.picture docs/homework.png runs/homework/*
+
+harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours, and their table.
+	PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh gepa runs/harness 0 1 2 3 4
+	$(BIN)/python third_party/gepa_driver.py runs/harness/gepa_package 0 1 2 3 4
+	for recipe in reefine skillclaw meta_harness; do \
+		PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh $$recipe runs/harness 0 || exit; done
+	$(BIN)/python -m reef_jax.experiments.search_results runs/harness/*/
 
 bench-serve: install  ## The server's tokens a second, for one client and for 16.
 	$(BIN)/reef-jax bench --config=serve --config.sampling.max_new_tokens=96 --clients=16 \

@@ -7,7 +7,9 @@ def get_config() -> ConfigDict:
     """Locked, so that a misspelt key in a variant fails on the line that sets it."""
     config = ConfigDict()
     config.seed = 0
-    config.recipe = "grpo"  # grpo trains under `run`, openclaw under `serve`; none only serves.
+    # grpo trains under `run`, and openclaw under `serve`; none only serves. reefine, skillclaw,
+    # gepa and meta_harness search over the harness, under either.
+    config.recipe = "grpo"
     config.experiment = ""  # homework makes `run` send that experiment to its own server.
     config.steps = 100  # The one key that may change, upwards, when a run is resumed.
     config.reward = "math"  # math, math_verify, random, or module:function.
@@ -114,6 +116,8 @@ def get_config() -> ConfigDict:
     _add_serving(config)
     _add_online_learning(config)
     _add_agent(config)
+    _add_search(config)
+    _add_harness_recipes(config)
     return config.lock()
 
 
@@ -174,8 +178,9 @@ def _add_online_learning(config: ConfigDict) -> None:
     openclaw.selection = "sequence_optimal"  # Of the teacher; or token_optimal, or shortest.
     openclaw.subset = "student"  # The policy's top K, or their overlap with the teacher's.
 
-    gate = config.gate = ConfigDict()  # It scores an update on the held-out tasks.
-    gate.policy = "always"  # Or net_win, mean, no_regression, floor, paired or sequential.
+    gate = config.gate = ConfigDict()  # It scores new weights or new files against the head.
+    # always, net_win, mean, no_regression, floor, paired or sequential. auto is the recipe's own.
+    gate.policy = "auto"
     gate.margin = 0.0  # What net_win or mean must exceed. Below 0 it lets ties through.
     gate.floor = 1.0
     gate.alpha = 0.05  # For paired and sequential.
@@ -198,6 +203,7 @@ def _add_agent(config: ConfigDict) -> None:
         *("shell", "python", "read_skill", "check_answer"),
     )
     agent.tool_format = "native"  # text also takes a fenced block of code for a call.
+    agent.inline_skills = False  # Put skills whole in the prompt, for a model that opens none.
     agent.max_steps = 12  # Calls of the model in an episode.
     agent.timeout = 600.0  # Seconds for an episode.
     # An outside agent's arguments and NAME=VALUE environment, in place of our agent. Both may use
@@ -213,3 +219,70 @@ def _add_agent(config: ConfigDict) -> None:
     sandbox.output_bytes = 1 << 20
     sandbox.file_mb = 256  # For each file that it writes.
     sandbox.processes = 64  # Threads count too.
+
+
+def _add_search(config: ConfigDict) -> None:
+    search = config.search = ConfigDict()
+    search.batch_size = 8  # Training tasks in a step. Under `serve`, the reports that start one.
+    search.select_size = 32  # Training tasks set aside to rank candidates.
+    search.repeats = 1  # Episodes for each of those tasks.
+    search.budget = 0  # Start no step after so many episodes. 0 leaves it to `steps`.
+    search.max_rejections = 0  # Stop after so many steps in a row without a release. 0 is off.
+    search.reuse_scores = True  # False has the gate run the head again beside each candidate.
+    search.recheck_every = 0  # In steps: go back if the release before now beats the head.
+    search.parallel = 16  # Episodes at a time.
+    search.scorer_timeout = 600.0  # Seconds.
+    search.kinds = (
+        "rules",
+        "skill",
+        "skill file",
+        "command",
+        "config",
+        "code",
+        "loop",
+    )  # Writable.
+    search.review_kinds = ("code",)  # A change to these waits for a person, as loop.py always does.
+    search.trigger = "hybrid"  # Under `serve`: auto takes reports, manual requests, hybrid both.
+    search.frozen = False  # The control: run each step's training tasks, and propose nothing.
+
+    proposer = config.proposer = ConfigDict()  # With no model and no URL, the policy proposes.
+    proposer.model = ""  # A hub id or a folder; with a URL, the name to ask it for.
+    proposer.url = ""
+    proposer.key_variable = ""
+    proposer.timeout = 600.0  # Seconds of silence from the URL.
+    proposer.format = "json"  # interview asks for one field at a time, which suits small models.
+    proposer.temperature = 0.7
+    proposer.max_new_tokens = 8192
+    proposer.max_calls = 0  # In a step. 0 is no limit.
+    proposer.context = 16_384  # These two are for a local proposer.model.
+    proposer.slots = 4
+    proposer.agent_steps = 200  # These two are for a proposer that works through tools.
+    proposer.agent_timeout = 2400.0
+
+
+def _add_harness_recipes(config: ConfigDict) -> None:
+    reefine = config.reefine = ConfigDict()
+    reefine.requests = ()  # Changes in plain words, one a step. Later steps learn from failures.
+    reefine.answers = 3  # Attempts at a request.
+    reefine.form = "calls"  # agent has a tool-using agent edit and try a copy of the tree.
+
+    skillclaw = config.skillclaw = ConfigDict()
+    skillclaw.group_size = 30  # The most episodes that one decision reads.
+    skillclaw.summaries = True
+
+    gepa = config.gepa = ConfigDict()
+    gepa.minibatch = 3
+    gepa.parent = "pareto"  # Or best, epsilon_greedy or top_pareto.
+    gepa.components = "round_robin"  # all rewrites every text in each step.
+    gepa.skip_perfect = True  # Do not reflect on a minibatch that reaches eval.pass_reward.
+    gepa.skip_unchanged = True
+    gepa.merges = 0  # Stop scheduling merges once so many were accepted; 5 is usual.
+    gepa.cache = False  # Pay for no selection score twice.
+
+    meta = config.meta_harness = ConfigDict()
+    meta.form = "browse"  # inline puts the history in one prompt, for models that use no tools.
+    meta.history = "traces"  # What the proposer may see: scores, summaries or traces.
+    meta.candidates = 3  # In a step.
+    meta.incumbent_only = False  # The greedy control: show the proposer nothing but the best.
+    meta.baselines = ()  # Folders of other trees to start from.
+    meta.steering = ""  # A file of your own guidance, added to the proposer's.

@@ -8,6 +8,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from reef_jax.core.config import load_config, with_defaults
+from reef_jax.core.config_checks import HARNESS_RECIPES
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Task
 from reef_jax.tasks.rewards import math_reward
@@ -25,6 +26,10 @@ def run(config: "ConfigDict", workdir: str | os.PathLike[str]) -> dict[str, Any]
         from reef_jax.experiments.homework import experiment
 
         return experiment.run(config, workdir)
+    if with_defaults(config).recipe in HARNESS_RECIPES:
+        from reef_jax.assembly import searching
+
+        return searching.run(config, workdir)
     from reef_jax.assembly import training
 
     return training.run(config, workdir)

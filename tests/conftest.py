@@ -21,6 +21,7 @@ if not os.environ.get("REEF_REFERENCE_PYTHON"):  # Only the parity tests downloa
 import hypothesis
 import jax
 import pytest
+import searches
 import tiny
 
 from reef_jax.assembly import models
@@ -70,6 +71,12 @@ def cli(capsys):
         return Result(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with searches.open_lab(tmp_path) as opened:
+        yield opened
 
 
 @pytest.fixture

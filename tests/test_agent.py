@@ -11,19 +11,15 @@ import time
 import pytest
 import served
 import tiny
+from searches import call
 from served import completion
 
 from reef_jax.agent.files import Workspace
 from reef_jax.agent.tools import ToolError
 from reef_jax.core import http_endpoint
-from reef_jax.core.tool_format import tool_call
 
 SKILL = "---\nname: sums\ndescription: For adding.\n---\nCarry the one."
 DOUBLE = 'def run(n: int, times=2):\n    """Multiplies."""\n    return n * times'
-
-
-def call(name, /, **arguments):
-    return completion("", "tool_calls", tool_calls=[tool_call(name, arguments, "id")])
 
 
 def write_tree(root, files):
@@ -278,3 +274,35 @@ def test_with_a_url_the_agent_does_not_import_jax():
     with served.provider(lambda body: completion("hello")) as model:
         command = [sys.executable, "-c", code, "agent", "Hi.", f"--config.endpoint.url={model.url}"]
         assert subprocess.check_output(command, text=True) == "hello\n"
+
+
+def test_a_harnesss_own_loop_calls_the_model_and_tools_within_the_limits(agent):
+    loop = """def run(messages, ask, tool):
+    plan = ask(messages, max_tokens=10**6, temperature=0.5)
+    return tool("python", code=plan).split()[0] + ask([{"role": "user", "content": "Unit?"}])
+"""
+    done = agent([completion("print(6 * 7)"), completion(" cm")], harness={"loop.py": loop})
+    assert json.loads(done.out)["answer"] == "42 cm"
+    assert (agent.requests[0]["max_tokens"], agent.requests[0]["temperature"]) == (4096, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("line", "ending"),
+    [
+        ("while True: ask(messages)", "step_limit"),
+        ("while True: pass", "timeout"),
+        ("return 7", "crash"),
+        ("ask('text')", "crash"),
+        ("import os; os._exit(0)", "crash"),
+    ],
+)
+def test_a_loops_own_faults_are_endings_and_an_outage_is_not(agent, line, ending):
+    tree = {"loop.py": f"def run(messages, ask, tool):\n    {line}"}
+    limit = [f"--config.agent.timeout={1 if ending == 'timeout' else 60}"]
+    assert (
+        json.loads(agent(lambda body: completion("Hm."), *limit, harness=tree).out)["end_reason"]
+        == ending
+    )
+    if ending == "step_limit":
+        done = agent(lambda body: (401, {}), harness=tree)
+        assert (done.code, done.out) == (1, "") and "401" in done.err

@@ -85,3 +85,18 @@ def test_simulated_gates_accept_as_often_as_the_calculation_says(gate, win, loss
         gate(tasks(*(row > 0).tolist()), tasks(*(row < 0).tolist())).accepted for row in gaps
     ]
     assert np.mean(accepted) == pytest.approx(rate, abs=3 * (rate * (1 - rate) / trials) ** 0.5)
+
+
+@pytest.mark.parametrize("size", [30, 128])
+def test_a_candidate_no_better_than_the_head_seldom_passes_the_paired_gate(size):
+    draws = np.random.default_rng(size)
+    chances = draws.random(size)  # Of passing each task, the same for both sides.
+    trials = [
+        [tasks(*side.tolist()) for side in draws.random((2, size)) < chances] for _ in range(500)
+    ]
+    rates = {
+        policy: np.mean([Gate(policy)(*sides).accepted for sides in trials])
+        for policy in ("paired", "net_win")
+    }
+    print(f"{size} tasks: paired accepts {rates['paired']:.1%}, net win {rates['net_win']:.1%}")
+    assert rates["paired"] <= 0.05 and rates["net_win"] > 0.35

@@ -14,6 +14,15 @@ EndReason = Literal["answer", "length", "step_limit", "context", "timeout", "cra
 Log = Callable[[Json], None]
 
 
+@dataclass
+class Ending(Exception):
+    """Returned by a loop that is done, or raised from within one that may not go on."""
+
+    reason: EndReason
+    answer: str = ""
+    errors: str = ""
+
+
 @dataclass(frozen=True)
 class Episode:
     """Every ending here is the agent's own doing. A fault of the infrastructure is an exception."""
@@ -23,6 +32,7 @@ class Episode:
     messages: Sequence[Message] = ()  # Those that it added to the conversation.
     replies: Sequence[ChatReply] = ()  # One for each call of the model.
     skills_read: Sequence[str] = ()
+    errors: str = ""  # The last words of code that crashed.
 
     def summary(self) -> Json:
         return {

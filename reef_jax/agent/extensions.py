@@ -40,7 +40,7 @@ class Extension:
         )
 
 
-def read_extension(path: str, source: str) -> Extension:
+def find_run(path: str, source: str) -> ast.FunctionDef:
     try:
         module = ast.parse(source, path)
         compile(module, path, "exec", dont_inherit=True)
@@ -51,9 +51,16 @@ def read_extension(path: str, source: str) -> Extension:
         )
         raise UserError(f"{path}, line {line}: {cause}.") from error
     functions = [n for n in module.body if isinstance(n, ast.FunctionDef) and n.name == "run"]
-    if not functions or not (description := ast.get_docstring(functions[-1])):
+    if not functions:
+        raise UserError(f"{path} needs a function `run`.")
+    return functions[-1]
+
+
+def read_extension(path: str, source: str) -> Extension:
+    function = find_run(path, source)
+    if not (description := ast.get_docstring(function)):
         raise UserError(f"{path} needs a function `run`, with a docstring that tells its use.")
-    given = functions[-1].args
+    given = function.args
     required = given.args[: len(given.args) - len(given.defaults)]
     required += [a for a, d in zip(given.kwonlyargs, given.kw_defaults, strict=True) if d is None]
     parameters = {each.arg: _json_type(each) for each in (*given.args, *given.kwonlyargs)}

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ MOST_FILES, MOST_MATCHES = 2000, 200
 @dataclass(frozen=True)
 class Workspace:
     root: Path  # Resolved.
+    read_only: Sequence[str] = ()  # Folders in it.
 
     def tools(self) -> list[Tool]:
         path = {"path": "string"}
@@ -53,6 +54,8 @@ class Workspace:
 
     def write(self, path: str, content: str, append: bool = False) -> str:
         with self._confined(path) as file:
+            if any(file.is_relative_to(self.root / folder) for folder in self.read_only):
+                raise ToolError(f"{path} is read-only.")
             if file.exists() and not file.is_file():
                 raise ToolError(f"{path} is not a regular file.")
             file.parent.mkdir(parents=True, exist_ok=True)

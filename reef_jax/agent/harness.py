@@ -11,9 +11,9 @@ from typing import Any
 
 import pydantic
 
-from reef_jax.agent.extensions import Extension, read_extension
+from reef_jax.agent.extensions import Extension, find_run, read_extension
 from reef_jax.agent.skills import Skill, read_skill
-from reef_jax.core.errors import UserError
+from reef_jax.core.errors import CredentialError, UserError
 
 PART = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 KINDS = {
@@ -23,8 +23,13 @@ KINDS = {
     "command": rf"commands/{PART}\.md",
     "config": rf"config/{PART}\.json",
     "code": r"extensions/[A-Za-z][A-Za-z0-9_]{0,63}\.py",
+    "loop": r"loop\.py",
 }
-LAYOUT = "rules.md, skills/NAME/SKILL.md, commands/NAME.md, config/NAME.json or extensions/NAME.py"
+CODE_KINDS = ("code", "loop")
+LAYOUT = (
+    "rules.md, skills/NAME/SKILL.md, commands/NAME.md, config/NAME.json, extensions/NAME.py or "
+    "loop.py"
+)
 KEY_SHAPES = re.compile(
     r"\b(sk-[\w-]{20,}|hf_\w{30,}|gh[pousr]_\w{30,}|AKIA[0-9A-Z]{16}|AIza[\w-]{35})"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY"
@@ -56,6 +61,10 @@ class Harness:
     def rules(self) -> str:
         return self.files.get("rules.md", "").strip()
 
+    @property
+    def loop(self) -> str | None:
+        return self.files.get("loop.py")
+
     def expand(self, prompt: str) -> str:
         """`/NAME text` becomes commands/NAME.md, with the text for $ARGUMENTS or else after it."""
         name, text = [*prompt.split(maxsplit=1), "", ""][:2]
@@ -73,8 +82,13 @@ def kind_of(path: str) -> str:
     raise UserError(f"{path!r:.200} has no place in a harness, which holds {LAYOUT}.")
 
 
+def normal_text(text: str) -> str:
+    """Without a byte-order mark, Windows line ends, or what UTF-8 cannot hold."""
+    return re.sub("\r\n?", "\n", text.removeprefix("\ufeff")).encode(errors="replace").decode()
+
+
 def read_harness(texts: Mapping[str, str]) -> Harness:
-    files = {p: re.sub("\r\n?", "\n", text.removeprefix("\ufeff")) for p, text in texts.items()}
+    files = {path: normal_text(text) for path, text in texts.items()}
     kinds = {path: kind_of(path) for path in sorted(files)}
     _check_no_clash(list(kinds))
     for path, kind in kinds.items():
@@ -82,7 +96,7 @@ def read_harness(texts: Mapping[str, str]) -> Harness:
             raise UserError(f"{path} is empty. Write something in it, or delete it.")
         if found := KEY_SHAPES.search(files[path]):
             line = files[path].count("\n", 0, found.start()) + 1
-            raise UserError(
+            raise CredentialError(
                 f"{path}, line {line}: this looks like a key, which a harness may not hold."
             )
         if kind == "skill file" and (main := f"skills/{path.split('/')[1]}/SKILL.md") not in files:
@@ -100,6 +114,8 @@ def read_harness(texts: Mapping[str, str]) -> Harness:
         raise UserError(
             f"{AGENT_CONFIG}: {problem['loc'][0]}: {problem['msg']}. Its keys are {known}."
         ) from error
+    for file in of("loop"):
+        find_run(*file)
     extensions = tuple(read_extension(*file) for file in of("code"))
     return Harness(files, {skill.name: skill for skill in skills}, extensions, preferences)
 
@@ -126,7 +142,9 @@ def _read_config(path: str, text: str) -> dict[str, Any]:
         raise UserError(f"{path} must hold a JSON object.")
     for name, value in fields:
         if value and SECRET_FIELD.search(name):
-            raise UserError(f"{path}: {name} holds a credential. Use the environment for that.")
+            raise CredentialError(
+                f"{path}: {name} holds a credential. Use the environment for that."
+            )
         if BINDING_FIELD.search(name):
             raise UserError(f"{path}: {name} is for the run's config to set, not for a harness.")
     return config

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from reef_jax.agent import text_calls
-from reef_jax.agent.episodes import EndReason, Episode, Log
+from reef_jax.agent import own_loop, text_calls
+from reef_jax.agent.episodes import Ending, Episode, Log
 from reef_jax.agent.harness import Harness
 from reef_jax.agent.toolbox import Toolbox, Verifier
-from reef_jax.agent.tools import Tool, run_call
-from reef_jax.core.endpoint import ChatReply, ChatRequest, Endpoint, Json
-from reef_jax.core.errors import ContextError, EndpointError, RunError
+from reef_jax.agent.tools import Tool
+from reef_jax.agent.transcript import Transcript
+from reef_jax.core.endpoint import Endpoint, Json
 from reef_jax.core.records import Message
 from reef_jax.core.tool_format import arguments_of, as_plain_chat
 from reef_jax.sandbox.processes import Sandbox
@@ -30,6 +30,8 @@ class ToolAgent:
     config: ConfigDict
     endpoint: Endpoint
     harness: Harness
+    extra_tools: Sequence[Tool] = ()
+    read_only: Sequence[str] = ()  # Folders of the workspace.
 
     def run(
         self,
@@ -40,83 +42,63 @@ class ToolAgent:
         log: Log,
         verifier: Verifier | None = None,
     ) -> Episode:
-        settings, sandbox = self.config.agent, Sandbox(self.config.sandbox)
+        settings, harness = self.config.agent, self.harness
+        sandbox = Sandbox(self.config.sandbox, self.read_only)
         deadline = time.monotonic() + settings.timeout
-        toolbox = Toolbox(self.harness, sandbox, workspace.resolve(), deadline, verifier)
+        toolbox = Toolbox(
+            harness, sandbox, workspace.resolve(), deadline, verifier, self.extra_tools
+        )
         tools = toolbox.tools(settings.tools)
-        transcript: list[Message] = []
-        replies: list[ChatReply] = []
-        made: list[object] = []
-
-        def add(message: Message) -> None:
-            transcript.append(message)
-            log({"event": "message", **message})
-
-        def end(reason: EndReason, answer: str = "") -> Episode:
-            episode = Episode(answer, reason, transcript[given:], replies, toolbox.skills_read)
-            log({"event": "end", **episode.summary()})
-            return episode
-
+        if settings.inline_skills:
+            tools.pop("read_skill", None)
+            toolbox.skills_read += harness.skills
+        transcript = Transcript(
+            self.config, harness.preferences, self.endpoint, tools, seed, deadline, log
+        )
         for opening in (*self._system(tools), *messages):
-            add(opening)
-        given = len(transcript)
-        for step in range(min(settings.max_steps, self.harness.preferences.max_steps or 10**9)):
-            reply = self._ask(transcript, tools, seed + step, deadline)
-            if not isinstance(reply, ChatReply):
-                return end(reply)
-            replies.append(reply)
+            transcript.add(opening)
+        given = len(transcript.messages)
+        try:
+            if harness.loop:
+                ending = own_loop.drive(harness.loop, transcript, sandbox)
+            else:
+                ending = self._drive(transcript)
+        except Ending as early:
+            ending = early
+        done = transcript.messages[given:], transcript.replies, toolbox.skills_read
+        episode = Episode(ending.answer, ending.reason, *done, ending.errors)
+        errors = {"errors": ending.errors} if ending.errors else {}
+        log({"event": "end", **episode.summary(), **errors})
+        return episode
+
+    def _drive(self, transcript: Transcript) -> Ending:
+        is_text, tools = self.config.agent.tool_format == "text", transcript.tools
+        made: list[object] = []
+        while True:
+            if is_text:
+                reply = transcript.ask(as_plain_chat(transcript.messages, ()))
+            else:
+                reply = transcript.ask(transcript.messages, [t.schema() for t in tools.values()])
             message, calls = reply.message(), reply.tool_calls
-            if settings.tool_format == "text":
+            if is_text:
                 message["content"], calls = text_calls.read_text_calls(reply.text, tools)
-            add(message)
+            transcript.add(message)
             if not calls:
-                return end("length" if reply.finish_reason == "length" else "answer", reply.text)
+                return Ending("length" if reply.finish_reason == "length" else "answer", reply.text)
             for call in calls:
                 made.append((call["function"]["name"], arguments_of(call)))
                 repeats = sum(1 for _ in itertools.takewhile(made[-1].__eq__, reversed(made)))
-                result = run_call(tools, call) + REMINDER.format(repeats) * (repeats in REMIND_AT)
-                add({"role": "tool", "tool_call_id": call.get("id", ""), "content": result})
-                if time.monotonic() >= deadline:
-                    return end("timeout")
-        return end("step_limit")
+                transcript.call(call, REMINDER.format(repeats) * (repeats in REMIND_AT))
 
     def _system(self, tools: Mapping[str, Tool]) -> list[Json]:
-        skills = [f"- {s.name}: {s.description}" for s in self.harness.skills.values()]
+        settings, skills = self.config.agent, self.harness.skills.values()
+        catalog = [CATALOG, *(f"- {skill.name}: {skill.description}" for skill in skills)]
         parts = [
             self.config.data.system_prompt or (INSTRUCTION if tools else ""),
-            text_calls.instructions(tools) if self.config.agent.tool_format == "text" else "",
+            text_calls.instructions(tools) if settings.tool_format == "text" else "",
             self.harness.rules,
-            "\n".join([CATALOG, *skills]) if "read_skill" in tools else "",
+            "\n".join(catalog) if "read_skill" in tools else "",
+            *(skill.body for skill in skills if settings.inline_skills),
         ]
         content = "\n\n".join(filter(None, parts))
         return [{"role": "system", "content": content}] if content else []
-
-    def _ask(
-        self, transcript: list[Message], tools: Mapping[str, Tool], seed: int, deadline: float
-    ) -> ChatReply | EndReason:
-        sampling, preferences = self.config.sampling, self.harness.preferences
-        is_text = self.config.agent.tool_format == "text"
-        request = ChatRequest(
-            as_plain_chat(transcript, ()) if is_text else list(transcript),
-            [] if is_text else [tool.schema() for tool in tools.values()],
-            max_tokens=min(sampling.max_new_tokens, preferences.max_tokens or 10**9),
-            temperature=sampling.temperature
-            if preferences.temperature is None
-            else preferences.temperature,
-            seed=seed,
-        )
-        try:
-            future = self.endpoint.submit(request)
-            return future.result(max(0.0, deadline - time.monotonic()))
-        except ContextError:
-            return "context"
-        except EndpointError as error:
-            if error.is_about_context:
-                return "context"
-            raise
-        except TimeoutError as error:
-            future.cancel()
-            # An endpoint that never answered says nothing about the harness.
-            if transcript[-1]["role"] != "tool":
-                raise RunError("The model did not answer within agent.timeout.") from error
-            return "timeout"

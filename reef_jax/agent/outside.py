@@ -16,6 +16,7 @@ from reef_jax.core.errors import UserError
 from reef_jax.core.http_endpoint import read_key
 from reef_jax.core.records import Message
 from reef_jax.sandbox.processes import Sandbox, scratch_folder
+from reef_jax.store.trees import write_folder
 
 PLACEHOLDER = re.compile(r"\{(prompt|root|url|model|key)\}")
 
@@ -32,6 +33,8 @@ class OutsideAgent:
                 "agent.command must reach its model, and the sandbox has no network. Set "
                 "sandbox.isolation=none if you trust that agent's own isolation."
             )
+        if self.harness.loop:
+            raise UserError("loop.py replaces the loop of our own agent, not agent.command's.")
         if not shutil.which(settings.command[0]):
             raise UserError(f"agent.command: there is no program {settings.command[0]}.")
         if any("{key}" in argument for argument in settings.command):
@@ -60,10 +63,8 @@ class OutsideAgent:
         prompt, key = messages[-1]["content"], read_key(endpoint.key_variable)
         log({"event": "message", **messages[-1]})
         with scratch_folder() as root:
-            for path, text in self.harness.files.items():
-                target = root / (settings.rules_file if path == "rules.md" else path)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                target.write_text(text, encoding="utf-8")
+            renamed = {"rules.md": settings.rules_file}
+            write_folder(root, {renamed.get(p, p): text for p, text in self.harness.files.items()})
             # A leading space keeps a prompt such as --help from being read as an option.
             as_argument = " " * prompt.startswith("-") + prompt.replace("\0", "")
             values = {"prompt": as_argument, "root": str(root), "key": key}

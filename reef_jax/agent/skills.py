@@ -19,6 +19,26 @@ class Skill:
     body: str
 
 
+def skill_path(name: str) -> str:
+    return f"skills/{name}/SKILL.md"
+
+
+def slug(name: str) -> str:
+    """Any text as a skill's name, which can lead nowhere but to a skill's folder."""
+    return "-".join(re.findall("[a-z0-9]+", name.lower()))[:LONGEST_NAME].rstrip("-")
+
+
+def write_skill(skill: Skill, earlier: str = "") -> str:
+    """Keeps the other keys of the `earlier` file, and its body's very bytes if that is the same."""
+    parts = FRONT_MATTER.fullmatch(earlier)
+    kept = yaml.load(parts[2], yaml.BaseLoader) if parts else {}
+    fields = {"name": skill.name, "description": skill.description}
+    fields |= {key: value for key, value in kept.items() if key.lower() not in fields}
+    body = parts[3] if parts and parts[3].strip() == skill.body else f"\n{skill.body}\n"
+    front = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=10**6)
+    return f"---\n{front}---\n{body}"
+
+
 def read_skill(path: str, text: str) -> Skill:
     """`path` is skills/NAME/SKILL.md. Keys other than the name and the description are ignored."""
     if not (parts := FRONT_MATTER.fullmatch(text)):

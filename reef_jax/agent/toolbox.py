@@ -20,7 +20,7 @@ CODE_TOOLS = {"shell", "python"}
 def runs_code(allowed: Sequence[str], harness: Harness) -> bool:
     names = {*(CODE_TOOLS & set(allowed)), *(each.name for each in harness.extensions)}
     kept = harness.preferences.tools
-    return bool(names if kept is None else names & set(kept))
+    return bool(harness.loop or (names if kept is None else names & set(kept)))
 
 
 @dataclass
@@ -30,11 +30,12 @@ class Toolbox:
     workspace: Path
     deadline: float
     verifier: Verifier | None = None
+    extra: Sequence[Tool] = ()  # The caller's own, which replace built-in ones of their names.
     skills_read: list[str] = field(default_factory=list)
 
     def tools(self, allowed: Sequence[str]) -> dict[str, Tool]:
         built_in = [
-            *Workspace(self.workspace).tools(),
+            *Workspace(self.workspace, self.sandbox.read_only).tools(),
             Tool("shell", "Runs a shell command.", {"command": "string"}, ["command"], self._shell),
             Tool(
                 "python",
@@ -66,7 +67,7 @@ class Toolbox:
             for e in self.harness.extensions
         ]
         kept = self.harness.preferences.tools
-        tools = [tool for tool in built_in if tool.name in allowed] + own
+        tools = [tool for tool in built_in if tool.name in allowed] + own + list(self.extra)
         return {tool.name: tool for tool in tools if kept is None or tool.name in kept}
 
     def _seconds(self) -> float:

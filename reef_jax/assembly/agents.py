@@ -1,7 +1,7 @@
 """Builds the agent that a config names, and its endpoint. With a URL, JAX is never imported."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ml_collections import ConfigDict
 
@@ -10,17 +10,20 @@ from reef_jax.agent.harness import Harness, read_harness
 from reef_jax.agent.loop import ToolAgent
 from reef_jax.agent.outside import OutsideAgent
 from reef_jax.agent.toolbox import runs_code
-from reef_jax.core.config_checks import check_config
+from reef_jax.core.config_checks import HARNESS_RECIPES, check_config
 from reef_jax.core.endpoint import Endpoint
 from reef_jax.core.errors import UserError
 from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.sandbox.processes import Sandbox
-from reef_jax.store.trees import read_folder
+from reef_jax.store.run_directory import RunDirectory
+from reef_jax.store.trees import open_tree, read_folder
 
 
-def checked_harness(config: ConfigDict) -> Harness:
-    """The config's harness, once it is known that any code in its episodes can run."""
-    harness = read_harness(read_folder(config.harness.folder) if config.harness.folder else {})
+def checked_harness(config: ConfigDict, texts: Mapping[str, str] | None = None) -> Harness:
+    """These files or else harness.folder's, once it is known that an episode's code can run."""
+    if texts is None:
+        texts = read_folder(config.harness.folder) if config.harness.folder else {}
+    harness = read_harness(texts)
     if not config.agent.command and runs_code(config.agent.tools, harness):
         Sandbox(config.sandbox).check()
     return harness
@@ -29,9 +32,17 @@ def checked_harness(config: ConfigDict) -> Harness:
 @contextlib.contextmanager
 def open_agent(config: ConfigDict, workdir: str | None, release: str) -> Iterator[Agent]:
     check_config(config)
-    if workdir and (config.agent.command or config.endpoint.url):
-        raise UserError("--workdir names local weights. Serve them, and give endpoint.url alone.")
-    harness = checked_harness(config)
+    texts = None
+    if workdir:
+        run = RunDirectory.existing(workdir)
+        stored = run.releases().find(release)
+        if stored.weights.tensors_hash and (config.agent.command or config.endpoint.url):
+            raise UserError(
+                "--workdir names local weights. Serve them, and give endpoint.url alone."
+            )
+        if stored.files or run.config().recipe in HARNESS_RECIPES:
+            texts = open_tree(run.files, stored.files)
+    harness = checked_harness(config, texts)
     if config.agent.command:
         agent = OutsideAgent(config, harness)
         agent.check()

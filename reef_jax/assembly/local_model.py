@@ -13,6 +13,7 @@ from reef_jax.assembly.models import (
     open_model,
     start_engine,
 )
+from reef_jax.core.config_checks import NO_GATE
 from reef_jax.core.endpoint import Endpoint, Scorer
 from reef_jax.core.faults import Faults
 from reef_jax.core.http_endpoint import HttpEndpoint
@@ -56,7 +57,7 @@ class LocalModel:
         if learns and judge.url:
             self._remote_judge = HttpEndpoint.from_config(judge, attempts=config.endpoint.attempts)
         self._admission = Admission(config, [], None, self.open_endpoint)
-        if learns and config.gate.policy != "always":
+        if learns and config.gate.policy not in NO_GATE:
             reward, tasks = load_reward(config.reward), load_held_out(config.data)
             reward.check_golds(tasks)
             self._model.prompts(tasks)

@@ -1,18 +1,23 @@
 """Builds a running server. With `endpoint.url`, JAX is never imported."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator, Mapping
 
 from ml_collections import ConfigDict
 
-from reef_jax.core.config_checks import check_serving_config
+from reef_jax.assembly.agents import checked_harness
+from reef_jax.assembly.searching import Plan, open_policy
+from reef_jax.core.config_checks import HARNESS_RECIPES, check_serving_config
 from reef_jax.core.endpoint import Endpoint
 from reef_jax.core.faults import Faults
 from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.core.releases import DEFAULT_SCENARIO, BaseModel, ReleaseWeights
+from reef_jax.harness_loop.served import ServedSearch
 from reef_jax.serving.server import Server
 from reef_jax.serving.service import Service
+from reef_jax.serving.worker import Worker
 from reef_jax.store.records import Records
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.scenarios import Scenarios
@@ -47,6 +52,10 @@ def running_server(
     """Yields the URL, once all is compiled. With `inputs`, the config is held as a run's is."""
     check_serving_config(config)
     texts = read_folder(config.harness.folder) if config.harness.folder else {}
+    plan = None
+    if config.recipe in HARNESS_RECIPES and not run.is_training_run():
+        plan = Plan(config)
+        texts = dict(checked_harness(config, texts).files)
     if not config.endpoint.url:
         from reef_jax.assembly.local_model import LocalModel
         from reef_jax.model.runtime import prepare_runtime
@@ -67,9 +76,15 @@ def running_server(
         if DEFAULT_SCENARIO not in scenarios:
             scenarios.ensure(DEFAULT_SCENARIO)
         learner = None
-        if config.recipe == "openclaw" and not isinstance(model, Proxy):
-            learner = model.learner(scenarios, records, faults)
-            learner.start()
+        if plan:
+            parts_for = functools.partial(plan.parts, plan.open_proposer(stack))
+            patient = open_policy(config, stack).endpoint if config.endpoint.url else None
+            learner = Worker(
+                ServedSearch(config, parts_for, run, scenarios, records, patient), scenarios, faults
+            )
+        elif config.recipe == "openclaw" and not isinstance(model, Proxy):
+            learner = Worker(model.learner(scenarios, records, faults), scenarios, faults)
+        if learner:
             stack.callback(learner.close)
         else:
             cause = "endpoint.url" if config.endpoint.url else f"recipe={config.recipe}"

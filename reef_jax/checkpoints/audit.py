@@ -32,8 +32,8 @@ class Audit:
     before: str
     after: str
     verdict: str
-    parameters_total: int
-    parameters_moved: int
+    parameters_total: int | None  # None for a model behind a URL.
+    parameters_moved: int | None
     parameters_frozen: int  # The base under an adapter: the same hash on both sides.
     files_changed: int
     files: list[str]
@@ -45,12 +45,17 @@ class Audit:
         return {name: getattr(self, name) for name in names} | {"audit": self.headline()}
 
     def headline(self) -> str:
+        files = f"{self.files_changed} files changed. Verdict: {self.verdict}"
+        if self.parameters_moved is None:
+            return (
+                f"The weights are behind a URL, and could not be inspected. {files}, by the files."
+            )
         moved = sum(change.moved > 0 for change in self.tensors)
         frozen = self.parameters_frozen
         return (
             f"{self.parameters_moved:,} of {self.parameters_total:,} parameters moved, in {moved} "
             + (f"adapter tensors; the base's {frozen:,} did not." if frozen else "tensors.")
-            + f" {self.files_changed} files changed. Verdict: {self.verdict}."
+            + f" {files}."
         )
 
 
@@ -59,12 +64,15 @@ def audit(root: Path, before: Release, after: Release) -> Audit:
     old, new = before.weights, after.weights
     if (old.base.content_hash, old.lora) != (new.base.content_hash, new.lora):
         raise UserError(f"Releases {before.id} and {after.id} have different bases or adapters.")
+    files = sorted({path for path, _ in before.files.items() ^ after.files.items()})
+    if not old.base.content_hash:
+        verdict = VERDICTS[False, bool(files)]
+        return Audit(before.id, after.id, verdict, None, None, 0, len(files), files, [])
     old_tensors, new_tensors = open_trained(root, old), open_trained(root, new)
     changes = [
         _compare(name, old_tensors.read(name), new_tensors.read(name))
         for name in sorted(old_tensors.shapes.keys() & new_tensors.shapes.keys())
     ]
-    files = sorted({path for path, _ in before.files.items() ^ after.files.items()})
     moved = sum(change.moved for change in changes)
     frozen = old.base.parameters if old.lora else 0
     return Audit(

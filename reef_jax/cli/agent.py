@@ -9,7 +9,14 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from reef_jax.cli.arguments import Commands, add_command, add_config, add_release, chosen_release
+from reef_jax.cli.arguments import (
+    Commands,
+    add_command,
+    add_config,
+    add_release,
+    chosen_release,
+    printable,
+)
 from reef_jax.core.config import load_config
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Prompt, Task
@@ -72,8 +79,9 @@ def agent(options: argparse.Namespace) -> None:
 
 
 def _show(event: dict[str, Any]) -> None:
-    """Progress, without control characters, so that a tool's output cannot drive the terminal."""
     if event.get("role") in ("assistant", "tool") or event.get("errors"):
         text = event.get("errors") or with_calls_as_text(event)
-        safe = "".join(letter for letter in text if letter.isprintable() or letter in "\n\t")
-        print(f"{event.get('role', 'errors')}:\n{textwrap.indent(safe, '  ')}", file=sys.stderr)
+        print(
+            f"{event.get('role', 'errors')}:\n{textwrap.indent(printable(text), '  ')}",
+            file=sys.stderr,
+        )

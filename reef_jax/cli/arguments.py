@@ -59,3 +59,8 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
             rest.append(argument)
             waiting = None
     return rest, overrides
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a model's text cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

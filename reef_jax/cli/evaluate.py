@@ -7,6 +7,7 @@ from typing import Any
 
 from reef_jax.cli.arguments import Commands, add_command, add_config, add_release, chosen_release
 from reef_jax.core.config import load_config, with_overrides
+from reef_jax.core.config_checks import HARNESS_RECIPES
 from reef_jax.core.errors import UserError
 from reef_jax.store.run_directory import RunDirectory
 
@@ -27,9 +28,14 @@ def evaluate(options: argparse.Namespace) -> None:
         config = with_overrides(RunDirectory.existing(options.workdir).config(), options.overrides)
     else:
         raise UserError("Give --config, or --workdir to use that run's config.")
-    from reef_jax.assembly import training
+    if config.recipe in HARNESS_RECIPES:
+        from reef_jax.assembly import searching
 
-    report = training.evaluate(config, options.workdir, release).report()
+        report = searching.evaluate(config, options.workdir, release)
+    else:
+        from reef_jax.assembly import training
+
+        report = training.evaluate(config, options.workdir, release).report()
     if options.json:
         print(json.dumps(report))
         return

@@ -17,7 +17,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    """Train with a config. The same command resumes the run."""
+    """Train, or search over the harness, with a config. The same command resumes the run."""
     summary = reef_jax.run(reef_jax.load_config(options.config, options.overrides), options.workdir)
     if "list_rate_last_20" in summary:
         print(_homework(summary))
@@ -29,8 +29,29 @@ def run(options: argparse.Namespace) -> None:
         if None not in (summary["reward_before"], summary["reward_after"]):
             print(_plain_change("Mean reward", "reward", summary))
         print(_plain_change("Share of replies cut off", "truncated", summary))
+    if "proposals" in summary:
+        print(_search(summary, options.workdir))
     print(summary["audit"])
     print(f"Curves: tensorboard --logdir {shlex.quote(str(Path(options.workdir, 'tensorboard')))}")
+
+
+def _search(summary: dict[str, Any], workdir: str) -> str:
+    lines, counts, spent = [], summary["proposals"], summary["spent"]
+    if summary["eval_size"]:
+        test = "{eval_wins} won, {eval_losses} lost, {eval_ties} tied, p = {eval_p:.2g}"
+        lines.append(f"  {'Against the seed tree':<26}{test.format(**summary)}")
+    lines.append(
+        f"{sum(counts.values())} proposals in {summary['steps']} steps: "
+        + ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+        + f". They took {spent['episodes']} episodes and {spent['proposer_calls']} proposer calls."
+    )
+    if quoted := summary["quoted_tasks"]["select"] + summary["quoted_tasks"]["sealed"]:
+        lines.append(f"Warning: the final tree quotes {quoted} selection or sealed tasks.")
+    command = f"reef-jax releases {shlex.quote(workdir)}"
+    lines.append(f"The changes: {command} --diff first {summary['release']}")
+    if summary["pending"]:
+        lines.append(f"They wait for your review. Then: {command} --promote {summary['release']}")
+    return "\n".join(lines)
 
 
 def _homework(summary: dict[str, Any]) -> str:

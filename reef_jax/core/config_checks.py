@@ -12,16 +12,26 @@ TOOLS = (
     *("read_file", "write_file", "list_files", "search_files"),
     *("shell", "python", "read_skill", "check_answer"),
 )
+HARNESS_RECIPES = ("reefine", "skillclaw", "gepa", "meta_harness")
+FILE_KINDS = ("rules", "skill", "skill file", "command", "config", "code", "loop")
+NO_GATE = ("auto", "always")  # For a weight recipe.
 CHOICES = {
+    "search.trigger": ("auto", "manual", "hybrid"),
+    "proposer.format": ("json", "interview"),
+    "reefine.form": ("calls", "agent"),
+    "gepa.parent": ("pareto", "best", "epsilon_greedy", "top_pareto"),
+    "gepa.components": ("round_robin", "all"),
+    "meta_harness.form": ("browse", "inline"),
+    "meta_harness.history": ("scores", "summaries", "traces"),
     "agent.tool_format": ("native", "text"),
     "sandbox.isolation": ("bubblewrap", "none"),
-    "recipe": ("grpo", "openclaw", "none"),
+    "recipe": ("grpo", "openclaw", "none", *HARNESS_RECIPES),
     "experiment": ("", "homework"),
     "judge.mode": ("labels", "votes"),
     "openclaw.teaching": ("topk", "token"),
     "openclaw.selection": ("sequence_optimal", "token_optimal", "shortest"),
     "openclaw.subset": ("student", "overlap"),
-    "gate.policy": ("always", "net_win", "mean", "no_regression", "floor", "paired", "sequential"),
+    "gate.policy": (*NO_GATE, "net_win", "mean", "no_regression", "floor", "paired", "sequential"),
     "gate.faults": ("drop", "lose"),
     "gate.baseline": ("head", "first"),
     "homework.problems": ("reference", "in_order"),
@@ -30,6 +40,12 @@ CHOICES = {
     "loss.aggregation": ("seq_mean", "token_mean", "fixed_norm", "token_sum"),
     "loss.ratio": ("clip", "seq_clip"),
     "loss.old_logp": ("trainer", "sampler"),
+}
+MEMBERS = {
+    "model.lora_targets": PROJECTIONS,
+    "agent.tools": TOOLS,
+    "search.kinds": FILE_KINDS,
+    "search.review_kinds": FILE_KINDS,
 }
 POSITIVE = (
     "data.max_prompt_tokens",
@@ -72,6 +88,21 @@ POSITIVE = (
     "sandbox.output_bytes",
     "sandbox.file_mb",
     "sandbox.processes",
+    "search.batch_size",
+    "search.select_size",
+    "search.repeats",
+    "search.parallel",
+    "search.scorer_timeout",
+    "proposer.timeout",
+    "proposer.max_new_tokens",
+    "proposer.context",
+    "proposer.slots",
+    "proposer.agent_steps",
+    "proposer.agent_timeout",
+    "reefine.answers",
+    "skillclaw.group_size",
+    "gepa.minibatch",
+    "meta_harness.candidates",
 )
 MAY_BE_NEGATIVE = (
     "mesh.data",
@@ -97,10 +128,9 @@ def check_config(config: ConfigDict) -> None:
             _check_number(key, value)
     for key, choices in CHOICES.items():
         _check_choice(key, config[key], choices)
-    for target in config.model.lora_targets:
-        _check_choice("model.lora_targets", target, PROJECTIONS)
-    for tool in config.agent.tools:
-        _check_choice("agent.tools", tool, TOOLS)
+    for key, choices in MEMBERS.items():
+        for member in config[key]:
+            _check_choice(key, member, choices)
     for low, high in ORDERED:
         if config[low] > config[high]:
             raise UserError(f"{low}={config[low]} may not exceed {high}={config[high]}.")
@@ -122,7 +152,7 @@ def check_training_config(config: ConfigDict) -> None:
     if config.recipe != "grpo" or config.endpoint.url:
         named = "endpoint.url" if config.endpoint.url else f"recipe={config.recipe}"
         raise UserError(f"A config with {named} is for `reef-jax serve`.")
-    if config.gate.policy != "always":
+    if config.gate.policy not in NO_GATE:
         raise UserError("gate.policy judges the updates of `reef-jax serve`. GRPO has no gate.")
     if config.rollout.group_size < 2:
         raise UserError(
@@ -137,8 +167,23 @@ def check_training_config(config: ConfigDict) -> None:
     _check_update(config)
 
 
+def check_search_config(config: ConfigDict) -> None:
+    check_config(config)
+    if config.model.lora_rank:
+        raise UserError(f"recipe={config.recipe} trains no adapter. Set model.lora_rank=0.")
+    needed = {"skillclaw": {"skill"}, "gepa": {"rules", "skill"}}.get(config.recipe, FILE_KINDS)
+    if not set(needed) & set(config.search.kinds):
+        raise UserError(f"search.kinds leaves recipe={config.recipe} no file to write.")
+    if any(not request.strip() for request in config.reefine.requests):
+        raise UserError("reefine.requests holds an empty request.")
+    if config.gate.baseline != "head":
+        raise UserError("A harness is always gated against the head. Set gate.baseline=head.")
+
+
 def check_serving_config(config: ConfigDict) -> None:
     check_config(config)
+    if config.recipe in HARNESS_RECIPES:
+        check_search_config(config)
     if config.recipe != "openclaw" or config.endpoint.url:
         return
     _check_update(config)
@@ -149,7 +194,7 @@ def check_serving_config(config: ConfigDict) -> None:
             "recipe=openclaw takes exactly one step on each batch. Set train.epochs and "
             "train.minibatches to 1."
         )
-    if config.gate.policy != "always" and not config.data.eval_size:
+    if config.gate.policy not in NO_GATE and not config.data.eval_size:
         raise UserError(f"gate.policy={config.gate.policy} needs tasks, but data.eval_size is 0.")
 
 

@@ -29,6 +29,10 @@ class ContextError(UserError):
     """A prompt and its reply do not fit in the context. Nothing is ever cut to make them."""
 
 
+class CredentialError(UserError):
+    """A harness holds a key. The message names the place, and never the value."""
+
+
 class EndpointError(RunError):
     """A URL did not answer, or answered with the HTTP error `status`."""
 
@@ -40,10 +44,11 @@ class EndpointError(RunError):
     def may_pass(self) -> bool:
         return self.status is None or self.status in (408, 425, 429) or self.status >= 500
 
-    @property
-    def is_about_context(self) -> bool:
-        """Providers agree on the status, but not on a code."""
-        return self.status == 400 and bool(re.search("context|too long|room for", str(self)))
+
+def is_about_context(error: Exception) -> bool:
+    if isinstance(error, EndpointError):  # Providers agree on the status, but not on a code.
+        return error.status == 400 and bool(re.search("context|too long|room for", str(error)))
+    return isinstance(error, ContextError)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -22,16 +22,18 @@ class Fate(enum.StrEnum):
     STALE = "stale"
     UPDATE_FAILED = "update_failed"
     DELETED = "deleted"
+    REPORTED = "reported"
+    SEARCHED = "searched"
 
 
-OPEN = (Fate.NEW, Fate.AWAITING_NEXT, Fate.AWAITING_JUDGE, Fate.QUEUED)
+OPEN = (Fate.NEW, Fate.AWAITING_NEXT, Fate.AWAITING_JUDGE, Fate.QUEUED, Fate.REPORTED)
 REASONS = {
     Fate.NEW: "The learner has not looked at it yet.",
     Fate.AWAITING_NEXT: "It waits for the next message of its conversation.",
     Fate.AWAITING_JUDGE: "It waits for the judge.",
     Fate.QUEUED: "It is judged, and waits for its batch to fill.",
     Fate.TRAINED: "It trained a release.",
-    Fate.HELD_BACK: "The gate held back the release that it trained.",
+    Fate.HELD_BACK: "The release that it trained is held back, by the gate or for review.",
     Fate.RECORDED: "The recipe does not learn from records of its kind.",
     Fate.INCOMPLETE: "The reply was cut short before the client had it.",
     Fate.SIDE_TURN: "It was declared a side turn.",
@@ -44,4 +46,6 @@ REASONS = {
     Fate.STALE: "More than online.max_staleness releases came after it.",
     Fate.UPDATE_FAILED: "The update on its batch failed.",
     Fate.DELETED: "It was deleted before it could train.",
+    Fate.REPORTED: "It waits for the chats that it names, or for the next harness step.",
+    Fate.SEARCHED: "A harness step read it, and released nothing.",
 }

@@ -52,7 +52,7 @@ class Release:
     scenario: str = DEFAULT_SCENARIO
     version: int = 0  # How many heads came before it. A turn's staleness is counted in these.
     receipts: tuple[str, ...] = ()  # The records that it was trained on.
-    pending: bool = False  # Held back by the gate: listed, but never the head.
+    pending: bool = False  # Held back by the gate or for review: listed, but never the head.
 
 
 def content_id(weights: ReleaseWeights, files: Mapping[str, str]) -> str:

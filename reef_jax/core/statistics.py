@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import stdtrit
 
 Z_95 = 1.959964
 BOOTSTRAP_DRAWS = 4000
@@ -25,6 +26,15 @@ def paired_interval(before: Sequence[float], after: Sequence[float]) -> tuple[fl
     means = [random.choice(gains, len(gains)).mean() for _ in range(BOOTSTRAP_DRAWS)]
     low, high = np.quantile(means, [0.025, 0.975])
     return float(low), float(high)
+
+
+def student_interval(gains: Sequence[float] | np.ndarray) -> tuple[float, float]:
+    """The mean, give or take t(0.975, n - 1) standard errors."""
+    count, mean = len(gains), float(np.mean(gains))
+    if count < 2:
+        return -math.inf, math.inf
+    half_width = float(stdtrit(count - 1, 0.975) * np.std(gains, ddof=1)) / math.sqrt(count)
+    return mean - half_width, mean + half_width
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:

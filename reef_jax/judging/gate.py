@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from reef_jax.core.errors import RunError
 
@@ -33,6 +34,12 @@ class Gate:
     alpha: float = 0.05
     faults: str = "drop"  # With `lose`, a missing score ranks below every other.
     most_dropped: float = MOST_DROPPED
+
+    @classmethod
+    def from_config(cls, settings: ConfigDict, *, auto: str = "net_win") -> "Gate":
+        """`auto` is the recipe's own policy."""
+        policy = auto if settings.policy == "auto" else settings.policy
+        return cls(policy, settings.margin, settings.floor, settings.alpha, settings.faults)
 
     def __call__(self, candidate: TaskScores, head: TaskScores) -> Decision:
         if self.policy == "always":

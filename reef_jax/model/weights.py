@@ -1,6 +1,7 @@
 """Moves weights between stored tensors and their shards on the mesh, or makes new ones."""
 
 import functools
+import hashlib
 import math
 import zlib
 from collections.abc import Iterable, Iterator
@@ -110,3 +111,12 @@ def random_base(policy: Policy, seed: int, dtype: Any) -> Weights:
         name: maker(policy.tensors[name].shape, _sharding(policy, name))(key)
         for name, key in zip(names, keys, strict=True)
     }
+
+
+def hash_in_memory(weights: Weights) -> str:
+    """Of the arrays as the devices hold them, one at a time."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(np.array(weights[name], order="C").reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

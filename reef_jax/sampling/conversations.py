@@ -98,9 +98,15 @@ class Conversations:
         for slot in list(self._running):
             self._prefill(slot)
         # Requests that arrive during these prefills still catch this round's chunk.
+        following = []
         while self._waiting and len(self._running) < len(self._contents):
-            if not (job := self._waiting.popleft()).future.cancelled():
+            if (job := self._waiting.popleft()).future.cancelled():
+                continue
+            if self._is_being_computed(job):
+                following.append(job)
+            else:
                 self._prefill(self._seat(job))
+        self._waiting.extendleft(reversed(following))
         by_weights: dict[HeldWeights, list[int]] = {}
         for slot in self._slots.replies:
             by_weights.setdefault(self._running[slot].held, []).append(slot)
@@ -117,6 +123,16 @@ class Conversations:
         while and_waiting and self._waiting:
             fail(self._waiting.popleft().future, error)
         self._cache, self._contents = [], [_Content() for _ in self._contents]
+
+    def _is_being_computed(self, job: Job) -> bool:
+        """Whether another prefill has yet to reach the end of an opening that this one shares."""
+        prompt = job.reply.request.prompt_ids[:-1]
+        return any(
+            _shared(other.reply.request.prompt_ids[:-1], prompt) - len(self._contents[slot].tokens)
+            >= self._pieces[0]
+            for slot, other in self._running.items()
+            if other.held is job.held and slot not in self._slots.replies
+        )
 
     def _seat(self, job: Job) -> int:
         prompt, contents = job.reply.request.prompt_ids[:-1], self._contents

@@ -5,6 +5,7 @@ import shutil
 import site
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from reef_jax.core.errors import UserError
@@ -32,7 +33,7 @@ def _can_forbid_namespaces(program: str) -> bool:
     return b"--disable-userns" in subprocess.run([program, "--help"], capture_output=True).stdout
 
 
-def command(workspace: Path) -> list[str]:
+def command(workspace: Path, read_only: Sequence[str] = ()) -> list[str]:
     """All that comes before the program to run."""
     program, python = find_program(), interpreter()
     arguments = [program, "--unshare-all", "--unshare-user", "--die-with-parent", "--new-session"]
@@ -50,4 +51,6 @@ def command(workspace: Path) -> list[str]:
     arguments += ["--symlink", str(python), "/interpreter/python"]
     arguments += ["--symlink", str(python), "/interpreter/python3"]
     arguments += ["--bind", str(workspace), WORKSPACE, "--chdir", WORKSPACE]
+    for folder in read_only:
+        arguments += ["--ro-bind", str(workspace / folder), f"{WORKSPACE}/{folder}"]
     return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/", "--"]

@@ -50,6 +50,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Sandbox:
     settings: ConfigDict
+    read_only: Sequence[str] = ()  # Folders of the workspace.
 
     @property
     def is_isolated(self) -> bool:
@@ -78,6 +79,7 @@ class Sandbox:
         stdin: str = "",
         seconds: float | None = None,
         variables: Mapping[str, str] | None = None,
+        channels: Sequence[int] = (),
     ) -> Outcome:
         """What the command does wrong is in the outcome. A fault of the sandbox is an exception."""
         deadline = time.monotonic() + (seconds or self.settings.seconds)
@@ -93,7 +95,7 @@ class Sandbox:
                     stderr=subprocess.PIPE,
                     cwd=workspace,
                     env=self._environment(workspace) | dict(variables or {}),
-                    pass_fds=[signal_start],
+                    pass_fds=[signal_start, *channels],
                     start_new_session=True,
                 )
             finally:
@@ -111,7 +113,9 @@ class Sandbox:
         processes = 2 * settings.processes if self.is_isolated else -1
         numbers = (pipe, settings.memory_mb << 20, settings.file_mb << 20, processes, 0)
         python = [str(bubblewrap.interpreter()), "-I", "-S", "-c", LAUNCHER, *map(str, numbers)]
-        return [*bubblewrap.command(workspace), *python] if self.is_isolated else python
+        return (
+            bubblewrap.command(workspace, self.read_only) + python if self.is_isolated else python
+        )
 
     def _environment(self, workspace: Path) -> dict[str, str]:
         python = bubblewrap.interpreter()
@@ -196,6 +200,9 @@ def scratch_folder() -> Iterator[Path]:
     try:
         yield Path(folder).resolve()
     finally:
-        # A model's code may leave folders that are locked, or deeper than `rmtree` can recurse.
-        for tool in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
-            subprocess.run([*tool, folder], capture_output=True)
+        try:
+            os.rmdir(folder)
+        except OSError:
+            # A model's code may leave folders that are locked, or deeper than `rmtree` can recurse.
+            for tool in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+                subprocess.run([*tool, folder], capture_output=True)

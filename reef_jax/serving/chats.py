@@ -130,7 +130,7 @@ class _Chat(Response):
             if has_left:
                 return None
         reply = future.result()
-        is_trainable = self._service.learner is not None and reply.sampled is not None
+        is_trainable = self._service.takes("inference") and reply.sampled is not None
         fate = Fate.NEW if is_trainable else Fate.RECORDED
         receipt = await run_in_threadpool(self._record, reply, fate)
         if self._is_streamed:

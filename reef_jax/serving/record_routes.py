@@ -8,7 +8,8 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 
 from reef_jax.core.endpoint import Json
-from reef_jax.core.errors import NotFoundError
+from reef_jax.core.errors import ConflictError, NotFoundError
+from reef_jax.core.fates import Fate
 from reef_jax.serving.bodies import Body, JsonBody, checked
 from reef_jax.serving.service import Service, header, scenario_name, service_of
 from reef_jax.store.records import Record
@@ -17,23 +18,55 @@ from reef_jax.store.scenarios import Scenario
 router = APIRouter(prefix="/reef")
 
 
+RecordId = Annotated[str, Field(pattern=r"\S", max_length=256)]
+
+
+class ChangeRequest(Body):
+    request: Annotated[str, Field(pattern=r"\S", max_length=20_000)]
+    agent_record_id: RecordId | None = None
+
+
 class Report(Body):
     score: float | None = None
     feedback: str | dict[str, Any] | None = None
     references: Annotated[list[str], Field(max_length=10_000)] = []
     metadata: dict[str, Any] = {}
-    agent_record_id: Annotated[str, Field(pattern=r"\S", max_length=256)] | None = None
+    agent_record_id: RecordId | None = None
 
 
 @router.post("/report")
 def report(request: Request, body: JsonBody) -> Json:
+    return _store(request, checked(Report, body).model_dump())
+
+
+@router.post("/harness/requests")
+def request_change(request: Request, body: JsonBody) -> Json:
+    service, content = service_of(request), checked(ChangeRequest, body).model_dump()
+    config = service.config
+    if not service.learner or config.recipe != "reefine" or config.search.trigger == "auto":
+        raise ConflictError("Requests need recipe=reefine, with search.trigger=hybrid or manual.")
+    return _store(request, content)
+
+
+def _store(request: Request, content: Json) -> Json:
     service, name = service_of(request), scenario_name(request, is_required=True)
-    content = checked(Report, body).model_dump()
     report_id = content.pop("agent_record_id") or uuid.uuid4().hex
     service.scenario_to_write(request, name)
+    is_wanted = "request" in content or (service.takes("report") and _is_evidence(service, content))
     with service.faults.watching("Storing a record"):
-        service.records.add_report(name, report_id, content)
+        fate = Fate.REPORTED if is_wanted else Fate.RECORDED
+        service.records.add_report(name, report_id, content, fate)
+    if service.learner:
+        service.learner.notify()
     return {"agent_record_id": report_id, "scenario": name, "request_type": "report"}
+
+
+def _is_evidence(service: Service, report: Json) -> bool:
+    training = report["metadata"].get("training")
+    is_barred = isinstance(training, dict) and training.get("eligible") is False
+    return (
+        bool(report["references"]) and not is_barred and service.config.search.trigger != "manual"
+    )
 
 
 def _record(request: Request, record_id: str) -> Record:
@@ -85,7 +118,9 @@ def _scenario_status(service: Service, scenario: Scenario) -> Json:
     counts = service.records.counts(scenario.name)
     head, last = scenario.head.release, scenario.last_training
     learning = (
-        service.learner.describe(scenario.name, counts) if service.learner else {"idle": True}
+        service.learner.recipe.describe(scenario.name, counts)
+        if service.learner
+        else {"idle": True}
     )
     return {
         "scenario_step": head.version,

@@ -1,31 +1,20 @@
 """What the routes share."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 from ml_collections import ConfigDict
 from starlette.requests import Request
 
-from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import UserError
 from reef_jax.core.faults import Faults
 from reef_jax.core.http_endpoint import RELEASE_HEADER
 from reef_jax.core.releases import DEFAULT_SCENARIO
+from reef_jax.serving.worker import Worker
 from reef_jax.store.records import Records
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.scenarios import Scenario, Scenarios
 
 RELEASE_HEADERS = (RELEASE_HEADER, "x-reef-artifact-version")
-
-
-class OnlineLearner(Protocol):
-    last_drain_at: float | None
-
-    def notify(self) -> None:
-        """A record has been stored."""
-
-    def describe(self, scenario: str, counts: dict[str, int]) -> Json:
-        """Its part of a scenario's status, given the number of records with each fate."""
 
 
 @dataclass
@@ -35,9 +24,12 @@ class Service:
     scenarios: Scenarios
     records: Records
     faults: Faults
-    learner: OnlineLearner | None
+    learner: Worker | None
     context: int | None  # None for a URL.
     in_flight: int = 0  # Changed only by the event loop.
+
+    def takes(self, kind: str) -> bool:
+        return self.learner is not None and self.learner.recipe.learns_from == kind
 
     def scenario_to_write(self, request: Request, name: str) -> Scenario:
         if not self.config.server.create_scenarios:

@@ -91,7 +91,9 @@ class Records:
         with self._transaction() as db:
             _insert(db, row, body)
 
-    def add_report(self, scenario: str, report_id: str, content: Json) -> None:
+    def add_report(
+        self, scenario: str, report_id: str, content: Json, fate: Fate = Fate.RECORDED
+    ) -> None:
         """The same report again does nothing. Another under the same id is refused."""
         body = json.dumps(content)
         # As numbers, 1 and 1.0 are the same content.
@@ -103,7 +105,7 @@ class Records:
                 if earlier[0] != digest:
                     raise ConflictError(f"The id {report_id!r} belongs to another record.")
                 return
-            row = (scenario, report_id, "report", None, 0, digest, Fate.RECORDED)
+            row = (scenario, report_id, "report", None, 0, digest, fate)
             number = _insert(db, row, body)
             mentioned = [(number, receipt) for receipt in set(content.get("references", ()))]
             db.executemany("INSERT INTO mentions VALUES (?, ?)", mentioned)

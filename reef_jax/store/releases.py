@@ -44,6 +44,14 @@ class ReleaseHistory:
     def newest_first(self) -> Iterator[Release]:
         return map(_parse, reversed(self._manifests()))
 
+    def newest(self) -> Release:
+        """The head, or a release after it that is pending."""
+        return next(self.newest_first())
+
+    def is_current(self, release: Release) -> bool:
+        """The head is not, while newer files wait for review: restoring it turns them down."""
+        return release == self.head() and release.files == self.newest().files
+
     def head(self) -> Release | None:
         return next((release for release in self.newest_first() if not release.pending), None)
 
@@ -107,7 +115,7 @@ class ReleaseHistory:
     def restore(self, name: str, operation: Literal["rollback", "promote"]) -> Release:
         """Makes a release's content the head, as a new release. Naming the head does nothing."""
         target = self.find_restorable(name)
-        if target == self.head():
+        if self.is_current(target):
             return target
         return self.publish(
             operation, target.step, target.weights, files=target.files, evidence={"from": target.id}

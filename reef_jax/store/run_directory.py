@@ -42,6 +42,8 @@ class RunDirectory:
         self.checkpoints = self.path / "checkpoints"
         self.weights = self.path / "weights"
         self.files = self.path / "files"
+        self.searches = self.path / "search"
+        self.confirmations = self.path / "evaluations" / "sealed"
         self.records_file = self.path / "records.sqlite"
 
     @classmethod

@@ -106,7 +106,7 @@ class Scenarios:
         scenario = self.get(name)
         with self.lock:
             release = scenario.history.find_restorable(target)
-            if release.id != scenario.head.release.id:
+            if not scenario.history.is_current(release):
                 endpoint = self._open(release.weights)
                 scenario.head = Head(scenario.history.restore(release.id, operation), endpoint)
                 self._records.settle([scenario.head.release])

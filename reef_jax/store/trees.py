@@ -1,6 +1,9 @@
 """A release's harness files, each stored once under the hash of its text."""
 
+import difflib
 import hashlib
+import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -25,6 +28,39 @@ def read_folder(folder: str) -> dict[str, str]:
         except UnicodeDecodeError as error:
             raise UserError(f"{path} is not UTF-8 text, which harness files must be.") from error
     return texts
+
+
+def write_folder(folder: Path, texts: Mapping[str, str]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, text in texts.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(text.encode())
+
+
+def export_tree(out: str, texts: Mapping[str, str]) -> None:
+    folder = Path(out).expanduser()
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UserError(f"{out} exists, and is not an empty folder. Choose another.")
+    write_folder(folder, texts)
+
+
+def tree_id(texts: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(sorted(texts.items())).encode()).hexdigest()
+
+
+def changed_paths(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    return sorted({path for path, _ in old.items() ^ new.items()})
+
+
+def diff(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    """In the unified format, as `git diff` prints it."""
+    lines: list[str] = []
+    for path in changed_paths(old, new):
+        a, b = (f"{s}/{path}" if path in t else "/dev/null" for s, t in (("a", old), ("b", new)))
+        before, after = (re.findall(r".*\n|.+", tree.get(path, "")) for tree in (old, new))
+        lines += difflib.unified_diff(before, after, a, b)
+    ending = "\n\\ No newline at end of file\n"
+    return "".join(line if line.endswith("\n") else line + ending for line in lines)
 
 
 def store_tree(root: Path, texts: Mapping[str, str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -13,6 +14,8 @@ from reef_jax.core.records import Message, Prompt, Task
 from reef_jax.core.seeds import Stream
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T", Prompt, Task)
 
 
 def conversation(question: str, system_prompt: str) -> list[Message]:
@@ -40,7 +43,7 @@ def render_prompts(tasks: Sequence[Task], chat: Chat, data: ConfigDict) -> list[
     return prompts
 
 
-def deal(prompts: Sequence[Prompt], seed: int, cursor: int, count: int) -> list[Prompt]:
+def deal(prompts: Sequence[T], seed: int, cursor: int, count: int) -> list[T]:
     """The next prompts of an endless stream that is reshuffled each epoch."""
     places = (divmod(position, len(prompts)) for position in range(cursor, cursor + count))
     return [prompts[_epoch_order(seed, epoch, len(prompts))[index]] for epoch, index in places]

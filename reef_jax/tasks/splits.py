@@ -27,10 +27,17 @@ def load_held_out(data: ConfigDict) -> list[Task]:
     source = _source(data, data.eval or data.train, data.eval_split)
     if not (source.is_file and train.is_file and source.path.samefile(train.path)):
         return read_tasks(source, data.eval_size)
-    # A file has no splits, so a part of it is set aside, chosen by hash.
-    distinct = {_identity(task): task for task in read_tasks(source)}
-    count = min(data.eval_size, max(1, len(distinct) // 2))
-    return [distinct[identity] for identity in sorted(distinct)[:count]]
+    # A file has no splits, so a part of it is set aside.
+    return set_aside(read_tasks(source), data.eval_size).held_out
+
+
+def set_aside(tasks: Sequence[Task], most: int) -> Splits:
+    """Holds out up to half of the distinct questions, chosen by hash."""
+    distinct = {_identity(task): task for task in tasks}
+    chosen = sorted(distinct)[: min(most, max(1, len(distinct) // 2))]
+    taken = set(chosen)
+    rest = [task for task in tasks if _identity(task) not in taken]
+    return Splits(rest, [distinct[identity] for identity in chosen])
 
 
 def load_splits(data: ConfigDict) -> Splits:

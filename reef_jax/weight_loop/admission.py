@@ -23,10 +23,7 @@ class Admission:
     _baselines: dict[str, tuple[ReleaseWeights, TaskScores]] = field(default_factory=dict)
 
     def __call__(self, scenario: Scenario, candidate: Endpoint) -> Decision:
-        settings = self.config.gate
-        gate = Gate(
-            settings.policy, settings.margin, settings.floor, settings.alpha, settings.faults
-        )
+        gate = Gate.from_config(self.config.gate, auto="always")
         if gate.policy == "always":
             return gate([], [])
         baseline = [] if gate.policy == "floor" else self._baseline(scenario)

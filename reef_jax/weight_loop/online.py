@@ -1,13 +1,9 @@
-"""The learner's thread under `serve`: link turns, judge them, and update on each full batch.
-
-Its queue is the record store, so it holds nothing that a crash could lose.
-"""
+"""Learns weights from served chats: link turns, judge them, and update on each full batch."""
 
 import contextlib
 import logging
 import threading
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ml_collections import ConfigDict
 
@@ -22,9 +18,6 @@ from reef_jax.weight_loop.updates import Committer, Trainer
 
 logger = logging.getLogger(__name__)
 
-IDLE_SECONDS = 1.0
-LONGEST_PAUSE = 30.0
-
 
 @dataclass
 class OnlineLoop:
@@ -35,25 +28,12 @@ class OnlineLoop:
     triage: Triage
     trainer: Trainer
     committer: Committer
-    last_drain_at: float | None = None
+    learns_from = "inference"
     _updating: str | None = None
-    _wake: threading.Event = field(default_factory=threading.Event)
-    _stop: threading.Event = field(default_factory=threading.Event)
-
-    def start(self) -> None:
-        self._thread = threading.Thread(target=self._work, name="learner", daemon=True)
-        self._thread.start()
 
     def close(self) -> None:
-        """Lets a running update finish."""
-        self._stop.set()
-        self._wake.set()
-        self._thread.join()
         with contextlib.suppress(Exception), self.faults.watching("Saving the optimiser"):
             self.trainer.states.save_all()
-
-    def notify(self) -> None:
-        self._wake.set()
 
     def describe(self, scenario: str, counts: dict[str, int]) -> Json:
         size = self.config.online.batch_size
@@ -62,25 +42,8 @@ class OnlineLoop:
         is_idle = not is_busy and self._updating != scenario
         return {"batch_size": size, "batch_ready": is_ready, "idle": is_idle}
 
-    def _work(self) -> None:
-        pause = IDLE_SECONDS
-        while not self._stop.is_set():
-            self._wake.clear()
-            outcomes = [self._try(scenario) for scenario in self.scenarios.all()]
-            if None in outcomes:  # Such as a full disk: the turns keep their place, and wait.
-                self._stop.wait(0 if any(outcomes) else pause)
-                pause = min(2 * pause, LONGEST_PAUSE)
-            elif not any(outcomes):
-                self.last_drain_at, pause = time.time(), IDLE_SECONDS
-                self._wake.wait(IDLE_SECONDS)
-
-    def _try(self, scenario: Scenario) -> bool | None:
-        """Whether there was work, or None if it failed."""
-        with contextlib.suppress(Exception), self.faults.watching(f"Learning in {scenario.name!r}"):
-            return not self._stop.is_set() and self._advance(scenario)
-        return None
-
-    def _advance(self, scenario: Scenario) -> bool:
+    def advance(self, scenario: Scenario, stop: threading.Event) -> bool:
+        """An update is short, so it finishes even if the server is closing."""
         self.committer.catch_up()
         self.triage.link(scenario.name)
         head = scenario.head.release

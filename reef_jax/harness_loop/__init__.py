@@ -1,0 +1,1 @@
+"""Search over an agent's files, with the model frozen. Nothing here imports JAX."""

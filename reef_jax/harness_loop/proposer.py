@@ -1,0 +1,143 @@
+"""The model that writes proposals, for one step: its calls, what they cost, and what it said."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from ml_collections import ConfigDict
+
+from reef_jax.agent.harness import Harness
+from reef_jax.agent.loop import ToolAgent
+from reef_jax.agent.tools import Tool
+from reef_jax.core.config import with_overrides
+from reef_jax.core.endpoint import ChatReply, ChatRequest, Endpoint, Json
+from reef_jax.core.errors import EndpointError, is_about_context
+from reef_jax.core.seeds import Stream, seed_for
+from reef_jax.harness_loop.patches import UnusableError
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+HAS_READ = "I have read it. What would you like to know?"
+FILE_TOOLS = ("read_file", "write_file", "list_files", "search_files")
+
+
+class NoReplyError(UnusableError):
+    """The call failed or came back empty, so asking again is unlikely to help."""
+
+
+class EmptyReplyError(NoReplyError):
+    """The call worked, and the model said nothing."""
+
+
+@dataclass
+class Proposer:
+    config: ConfigDict
+    endpoint: Endpoint
+    step: int
+    spent: Counter[str] = field(default_factory=Counter)
+    replies: list[str] = field(default_factory=list)
+    events: list[Json] = field(default_factory=list)  # Of its work through tools.
+    _asked: Counter[str] = field(default_factory=Counter)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def say(self, prompt: str, question: str = "", *, temperature: float | None = None) -> str:
+        reply = self.reply(prompt, question, temperature=temperature)
+        if reply.finish_reason == "length":
+            raise UnusableError("The proposer was cut off at proposer.max_new_tokens.")
+        return reply.text
+
+    def reply(
+        self,
+        prompt: str,
+        question: str = "",
+        *,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
+    ) -> ChatReply:
+        """A `question` gets a turn of its own, or a small model would carry on with the prompt."""
+        turns = [("user", prompt), *[("assistant", HAS_READ), ("user", question)] * bool(question)]
+        settings = self.config.proposer
+        request = ChatRequest(
+            [{"role": role, "content": text} for role, text in turns],
+            max_tokens=min(settings.max_new_tokens, max_tokens or settings.max_new_tokens),
+            temperature=settings.temperature if temperature is None else temperature,
+            stop=(),
+            seed=self._next_seed(prompt + question),
+        )
+        reply = self._guarded(lambda: self.endpoint.submit(request).result())
+        self._count([reply])
+        if not reply.text.strip():
+            raise EmptyReplyError("The proposer's reply is empty.")
+        return reply
+
+    def work(
+        self,
+        prompt: str,
+        workspace: Path,
+        *,
+        read_only: Sequence[str] = (),
+        extra_tools: Sequence[Tool] = (),
+    ) -> str:
+        """As a fresh agent, with tools in `workspace`. What it wrote counts only if it finished."""
+        settings = self.config.proposer
+        calls_left = settings.max_calls - self._asked.total() if settings.max_calls else 10**9
+        own = {
+            "data.system_prompt": "",
+            "agent.tools": (*FILE_TOOLS, "shell", "python"),
+            "agent.max_steps": max(1, min(settings.agent_steps, calls_left)),
+            "agent.timeout": settings.agent_timeout,
+            "sampling.max_new_tokens": settings.max_new_tokens,
+            "sampling.temperature": settings.temperature,
+        }
+        config, seed = with_overrides(self.config, own), self._next_seed(prompt)
+        agent = ToolAgent(config, self.endpoint, Harness(), extra_tools, read_only)
+        messages = [{"role": "user", "content": prompt}]
+        episode = self._guarded(
+            lambda: agent.run(messages, workspace, seed=seed, log=self.events.append)
+        )
+        self._count(episode.replies)
+        self._asked["tools"] += max(0, len(episode.replies) - 1)
+        if episode.end_reason != "answer":
+            raise NoReplyError(f"The proposer did not finish: {episode.end_reason}.")
+        return episode.answer
+
+    def each(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+        """Side by side, so that the endpoint batches the calls."""
+        with ThreadPoolExecutor(self.config.search.parallel, "proposer") as pool:
+            return list(pool.map(function, items))
+
+    def _next_seed(self, question: str) -> int:
+        """From the question, so that the order of threads has no say."""
+        with self._lock:
+            if 0 < self.config.proposer.max_calls <= self._asked.total():
+                raise NoReplyError("The step reached proposer.max_calls.")
+            self._asked[question] += 1
+            place = f"{self.step} {self._asked[question]}"
+        return seed_for(self.config.seed, Stream.PROPOSER, place, question)
+
+    def _guarded(self, call: Callable[[], T]) -> T:
+        try:
+            return call()
+        except Exception as error:
+            if is_about_context(error):
+                raise NoReplyError(f"The prompt does not fit the proposer: {error}") from error
+            if not (isinstance(error, EndpointError) and error.may_pass):
+                raise
+            with self._lock:
+                self.spent["proposer_faults"] += 1
+            raise NoReplyError(f"The proposer failed: {error}") from error
+
+    def _count(self, replies: Sequence[ChatReply]) -> None:
+        with self._lock:
+            for reply in replies:
+                self.replies.append(reply.text)
+                self.spent.update(
+                    proposer_calls=1,
+                    proposer_prompt_tokens=reply.prompt_tokens,
+                    proposer_completion_tokens=reply.completion_tokens,
+                )
