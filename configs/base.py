@@ -7,12 +7,13 @@ def get_config() -> ConfigDict:
     """Locked, so that a misspelt key in a variant fails on the line that sets it."""
     config = ConfigDict()
     config.seed = 0
-    # grpo trains under `run`, and openclaw under `serve`; none only serves. reefine, skillclaw,
-    # gepa and meta_harness search over the harness, under either.
+    # grpo, ttt_discover, guidance_ttt and distil train under `run`, openclaw under `serve`, and sao
+    # under either; none only serves. reefine, skillclaw, gepa and meta_harness search over the
+    # harness, under either.
     config.recipe = "grpo"
     config.experiment = ""  # homework makes `run` send that experiment to its own server.
     config.steps = 100  # The one key that may change, upwards, when a run is resumed.
-    config.reward = "math"  # math, math_verify, random, or module:function.
+    config.reward = "math"  # math, math_verify, code, code_partial, random, or module:function.
 
     model = config.model = ConfigDict()
     model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A hub id or a folder.
@@ -58,6 +59,7 @@ def get_config() -> ConfigDict:
     rollout.overlong_buffer = 0  # The penalty grows over so many tokens before the limit. 0 is off.
     rollout.overlong_factor = 1.0
     rollout.mask_truncated = False  # Train on no reply that ran out of tokens.
+    rollout.agent = False  # Each rollout is a whole episode of the agent, with its tools.
     rollout.shuffle_rewards = False  # The control: permute the rewards within each group.
 
     sampling = config.sampling = ConfigDict()
@@ -71,7 +73,9 @@ def get_config() -> ConfigDict:
 
     loss = config.loss = ConfigDict()
     loss.aggregation = "seq_mean"  # seq_mean, token_mean, fixed_norm or token_sum.
-    loss.ratio = "clip"  # clip is per token, seq_clip per reply.
+    # clip is per token, seq_clip per reply. Against the sampler's log-probs, window drops the
+    # tokens outside the clip range and none keeps all. likelihood is supervised.
+    loss.ratio = "clip"
     loss.clip_low = 0.2
     loss.clip_high = 0.2
     loss.kl_coef = 0.04
@@ -113,12 +117,57 @@ def get_config() -> ConfigDict:
     release.every = 0  # In steps, besides the start and the end. Under `serve`, every update.
     release.keep = 0  # Under `serve`, only so many of the newest keep their tensors. 0 is all.
 
+    _add_weight_recipes(config)
     _add_serving(config)
     _add_online_learning(config)
     _add_agent(config)
     _add_search(config)
     _add_harness_recipes(config)
     return config.lock()
+
+
+def _add_weight_recipes(config: ConfigDict) -> None:
+    process = config.process = ConfigDict()  # Step-level rewards for GRPO.
+    process.scorer = ""  # prm, judge, arithmetic or module:function. Empty is off.
+    process.mode = "process"  # Or stepwise, or blended; outcome only logs the steps' scores.
+    process.coef = 1.0  # Of the mean step score, when blended.
+
+    prm = config.prm = ConfigDict()
+    prm.data = "word_problems_easy"  # Labelled steps: a generator's name, a file or a hub id.
+    prm.eval_size = 128  # Questions set aside to measure any scorer. 0 is off.
+    prm.steps = 100
+    prm.batch_size = 16
+    prm.learning_rate = 1e-5
+
+    sao = config.sao = ConfigDict()  # A batch is rollout.prompts rollouts.
+    sao.in_flight = 0  # Rollouts that are running or queued. 0 is two batches.
+    sao.max_staleness = 4  # Updates since a rollout began. Under `serve`, releases.
+    sao.critic_warmup = 10  # Batches that train the critic alone.
+    sao.critic_updates = 2  # For each batch.
+    sao.critic_learning_rate = 5e-6
+    sao.gamma = 1.0
+    sao.alpha = 1.5  # GAE's lambda is 1 - 1 / (alpha * length).
+
+    discover = config.discover = ConfigDict()  # A step has rollout.prompts parents.
+    discover.problem = "ruler"  # Or circle_packing, or erdos_overlap, or your own file.
+    discover.reuse = True  # False always starts from the seed: with no learning, that is best-of-N.
+    discover.exploration = 1.0
+    discover.children = 2  # Kept for each parent.
+    discover.capacity = 1000
+    discover.kl_coef = 0.1  # It shapes the advantages.
+
+    executor = config.executor = ConfigDict()  # With no model and no URL, the frozen base.
+    executor.model = ""  # A hub id or a folder; with a URL, the name to ask it for.
+    executor.url = ""
+    executor.key_variable = ""
+    executor.timeout = 3600.0  # Seconds of silence from the URL.
+    executor.max_new_tokens = 16_384
+    executor.temperature = 1.0
+    executor.tags = True  # False takes whole replies for guidance and solutions, for small models.
+
+    distil = config.distil = ConfigDict()  # A batch is rollout.prompts episodes.
+    distil.logs = ()  # Files of `reef-jax agent --log`.
+    distil.episodes = 256  # With no logs, so many are first run with harness.folder.
 
 
 def _add_serving(config: ConfigDict) -> None:
@@ -202,6 +251,7 @@ def _add_agent(config: ConfigDict) -> None:
         *("read_file", "write_file", "list_files", "search_files"),
         *("shell", "python", "read_skill", "check_answer"),
     )
+    # run_tests may be added, for programming tasks.
     agent.tool_format = "native"  # text also takes a fenced block of code for a call.
     agent.inline_skills = False  # Put skills whole in the prompt, for a model that opens none.
     agent.max_steps = 12  # Calls of the model in an episode.
@@ -219,6 +269,7 @@ def _add_agent(config: ConfigDict) -> None:
     sandbox.output_bytes = 1 << 20
     sandbox.file_mb = 256  # For each file that it writes.
     sandbox.processes = 64  # Threads count too.
+    sandbox.parallel = 0  # Programs verified at a time. 0 is one for each core.
 
 
 def _add_search(config: ConfigDict) -> None:

@@ -1,6 +1,8 @@
 import functools
+import itertools
 import logging
 import os
+import pkgutil
 import tempfile
 from collections import namedtuple
 from pathlib import Path
@@ -24,6 +26,7 @@ import pytest
 import searches
 import tiny
 
+import reef_jax
 from reef_jax.assembly import models
 from reef_jax.cli.main import main
 from reef_jax.model.sharding import make_mesh
@@ -71,6 +74,26 @@ def cli(capsys):
         return Result(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(params=["interrupt", pytest.param("SIGKILL", marks=pytest.mark.long)])
+def kill(request):
+    """Ends a run just before a given call of a function. A new process costs many seconds."""
+
+    def interrupt(config, workdir, owner, name, call):
+        owner, calls = pkgutil.resolve_name(owner), itertools.count(1)
+        original = getattr(owner, name)
+
+        def counted(*arguments, **keywords):
+            if next(calls) == call:
+                raise KeyboardInterrupt
+            return original(*arguments, **keywords)
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(owner, name, counted)
+            reef_jax.run(config, workdir)
+
+    return interrupt if request.param == "interrupt" else tiny.run_killed
 
 
 @pytest.fixture

@@ -115,16 +115,7 @@ def test_evaluation_reports_pass_at_k_and_the_lenient_score(folder, opened):
 
 
 def test_a_tiny_model_learns_to_copy_a_digit_but_not_from_shuffled_rewards(tmp_path):
-    shape = {"vocab_size": 20, "tie_word_embeddings": False, "num_hidden_layers": 1}
-    folder = tiny.write_model(
-        tmp_path / "toy",
-        alphabet="1234abcdefgh:ust",
-        template="{{ messages[0].content }}:",
-        **shape,
-    )
-    words = [a + b + c for a in "cdefgh" for b in "1234" for c in "cdefgh"]
-    np.random.default_rng(0).shuffle(words)
-    tasks = [Task(word, word[1]) for word in words]
+    folder, tasks = tiny.write_toy(tmp_path / "toy")
     settings = {"rollout.prompts": 16, "rollout.group_size": 16, "sampling.max_new_tokens": 1}
     settings |= {"optimizer.learning_rate": 3e-3, "sampling.slots": 256, "loss.kl_coef": 0.0}
     config = tiny.config_for(folder, settings | {"train.min_row_tokens": 320})

@@ -12,6 +12,8 @@ import tiny
 
 from reef_jax import load_config
 from reef_jax.core.config import flatten
+from reef_jax.sandbox.processes import Sandbox
+from reef_jax.weight_loop.discover.problem import load_problem
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,6 +28,13 @@ def test_the_example_config_and_reward_train_together(cli, folder, tmp_path, mon
     done = cli("run", *flags, f"--config={tmp_path}/large_groups.py", f"--workdir={tmp_path}/run")
     assert done.code == 0, done.err
     assert len(tiny.metrics_of(tmp_path / "run")) == 2
+
+
+def test_the_example_problem_loads_and_scores(tmp_path):
+    [source] = re.findall(r"```python\n# product\.py\n(.*?)```", MANUAL, re.DOTALL)
+    (tmp_path / "product.py").write_text(source)
+    problem, seed = load_problem(str(tmp_path / "product.py"), Sandbox(load_config("base").sandbox))
+    assert (seed.score, problem.attempt("def solve(): return [3, 3, 4]").score) == (25, 36)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,7 +1,6 @@
 """A run that is stopped, in any way and at any point, ends as an unbroken one does."""
 
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -18,21 +17,6 @@ from reef_jax.store.run_directory import RunDirectory
 SETTINGS = {"steps": 6, "data.train_size": 5, "data.eval_size": 2, "checkpoint.every": 2}
 SETTINGS |= {"release.every": 3, "model.lora_rank": 4, "optimizer.warmup_steps": 4}
 
-# Sends the process SIGKILL just before the given call of a function.
-KILLER = """
-import os, pkgutil, signal, sys
-from reef_jax.cli.main import main
-owner, name, calls = pkgutil.resolve_name(sys.argv[1]), sys.argv[2], [int(sys.argv[3])]
-original = getattr(owner, name)
-def wrapped(*args, **kwargs):
-    calls[0] -= 1
-    if calls[0] == 0:
-        os.kill(os.getpid(), signal.SIGKILL)
-    return original(*args, **kwargs)
-setattr(owner, name, wrapped)
-sys.exit(main(sys.argv[4:]))
-"""
-
 
 def outcome(workdir):
     run = RunDirectory.existing(workdir)
@@ -48,7 +32,7 @@ def unbroken(folder, tmp_path_factory):
 
 
 def test_killing_the_process_at_each_kind_of_moment_changes_nothing(folder, tmp_path, unbroken):
-    arguments = ["run", *tiny.flags(tiny.config_for(folder, SETTINGS)), f"--workdir={tmp_path}"]
+    config = tiny.config_for(folder, SETTINGS)
     moments = [
         ("reef_jax.store.releases:ReleaseHistory", "publish", 1),  # Tensors stored, no manifest.
         ("orbax.checkpoint:StandardCheckpointHandler", "finalize", 1),  # Inside the first save.
@@ -56,9 +40,8 @@ def test_killing_the_process_at_each_kind_of_moment_changes_nothing(folder, tmp_
         ("reef_jax.weight_loop.loop:TrainingLoop", "_summary", 1),  # All done but the summary.
     ]
     for moment in moments:
-        done = subprocess.run([sys.executable, "-c", KILLER, *map(str, moment), *arguments])
-        assert done.returncode == -signal.SIGKILL, moment
-    subprocess.run([sys.executable, "-m", "reef_jax", *arguments], check=True)
+        tiny.run_killed(config, tmp_path, *moment)
+    reef_jax.run(config, tmp_path)
     assert outcome(tmp_path) == unbroken
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from reef_jax.core.endpoint import Scores
@@ -14,7 +15,9 @@ from reef_jax.experiments.homework import grading
 from reef_jax.judging import votes as voting
 from reef_jax.learning import advantages, distillation, losses
 from reef_jax.learning.batches import sample_weights
+from reef_jax.learning.scalar_model import scalar_loss
 from reef_jax.learning.scoring import read_logits
+from reef_jax.weight_loop.discover.archive import Archive, State, Visit
 
 DEFAULT = Path(__file__).parent / "data" / "weight-recipes.json"
 VECTORS = json.loads(Path(os.environ.get("REEF_SPEC_VECTORS") or DEFAULT).read_text())
@@ -151,24 +154,106 @@ def homework_curve(passed, bold, bullet, numbered):
     }
 
 
+def sao_dis_loss(logp, behaviour_logp, mask, eps_low, eps_high, **rest):
+    found = clipped_loss(
+        logp,
+        mask,
+        "seq_mean",
+        "window",
+        eps_low,
+        eps_high,
+        old_logp=logp,
+        behaviour_logp=behaviour_logp,
+        **rest,
+    )
+    kept = losses.windowed_ratio(jnp.array(logp), jnp.array(behaviour_logp), eps_low, eps_high)
+    return found | {"weight": kept * np.array(mask), "masked_fraction": found["clip_fraction"]}
+
+
+def sao_gae(values, mask, reward, gamma, alpha):
+    lam, values = advantages.length_lambda(len(values), alpha), np.array(values)
+    return {
+        "lam": lam,
+        "advantages": advantages.gae(values, mask, reward, gamma=gamma, lam=lam),
+        "value_targets": advantages.gae(0 * values, mask, reward, gamma=gamma, lam=1),
+    }
+
+
+def value_loss(values, value_targets, mask):
+    rest = jnp.array(value_targets, float), seq_mean(np.array(mask))
+    loss, gradient = jax.value_and_grad(scalar_loss, 1)(
+        optax.squared_error, jnp.array(values), *rest
+    )
+    return {"loss": loss, "grad_values": gradient}
+
+
+def entropic_advantages(rewards):
+    beta = advantages.entropic_beta(rewards)
+    return {"beta": beta, "advantages": advantages.entropic_advantages(rewards, beta)}
+
+
+def centered_kl_advantages(sequence_advantages, behaviour_logp, ref_logp, mask, kl_coef):
+    mask, gaps = np.array(mask, bool), np.subtract(behaviour_logp, ref_logp)
+    kept = [row[own] for row, own in zip(gaps, mask, strict=True)]
+    rows, mean = advantages.with_centred_kl(sequence_advantages, kept, kl_coef)
+    shaped = np.zeros(mask.shape)
+    shaped[mask] = np.concatenate(rows)
+    return {"mean_diff": mean, "advantages": shaped}
+
+
+def importance_sampling_loss(logp, mask, **rest):
+    return clipped_loss(logp, mask, "token_sum", "none", 0, 0, old_logp=logp, **rest)
+
+
+def puct_select(states, n, best_child, total_visits, c, num_parents):
+    archive = Archive([State(**state) for state in states], n, best_child, total_visits)
+    picked = [state.id for state in archive.pick(num_parents, c)]
+    return archive.ranking(c)._asdict() | {"picked": picked}
+
+
+def archive_update(states, n, best_child, total_visits, rollouts, top_children, capacity):
+    by_id = {state["id"]: State(**state) for state in states}
+    archive, visits = Archive([*by_id.values()], dict(n), dict(best_child), total_visits), []
+    for rollout in rollouts:
+        parent = by_id[rollout["parent"]]
+        child = State(
+            rollout["id"], rollout["value"], (parent.id, *parent.ancestors), rollout["key"]
+        )
+        visits.append(Visit(parent, None if child.value is None else child))
+    archive.update(visits, children=top_children, capacity=capacity)
+    kept = sorted(state.id for state in archive.states)
+    return vars(archive) | {"kept_ids": kept, "n": archive.visits}
+
+
+def process_advantages(**inputs):
+    return {"advantages": advantages.process_advantages(**inputs)}
+
+
+def stepwise_advantages(**inputs):
+    return {"advantages": advantages.stepwise_advantages(**inputs)}
+
+
 FORMULAS = {
     formula.__name__: formula
     for formula in (
         *(group_advantages, overlong_penalty, k3_kl, tis_weights, clipped_loss),
         *(majority_vote, hint_candidates, topk_select_loss, combined_token_loss, topk_reverse_kl),
-        *(homework_verdict, homework_curve),
+        *(homework_verdict, homework_curve, sao_dis_loss, sao_gae, value_loss),
+        *(entropic_advantages, centered_kl_advantages, importance_sampling_loss, puct_select),
+        *(archive_update, process_advantages, stepwise_advantages),
     )
 }
 
 
 @pytest.mark.parametrize("precision", ["float64", "float32"])
-@pytest.mark.parametrize(
-    "case", [case for case in VECTORS["cases"] if case["fn"] in FORMULAS], ids=lambda c: c["id"]
-)
+@pytest.mark.parametrize("case", VECTORS["cases"], ids=lambda c: c["id"])
 def test_formula_gives_the_expected_values(case, precision):
     with jax.enable_x64(precision == "float64"):
         got = FORMULAS[case["fn"]](**case["inputs"])
     for key, expected in case["expected"].items():
+        if isinstance(expected, dict):
+            assert got[key] == expected, key
+            continue
         if np.asarray(expected).dtype.kind != "f":
             assert np.asarray(got[key]).tolist() == expected, key
             continue
@@ -176,6 +261,6 @@ def test_formula_gives_the_expected_values(case, precision):
         np.testing.assert_allclose(values, expected, **VECTORS["tolerance"][precision], err_msg=key)
 
 
-@pytest.mark.parametrize("name", sorted({case["fn"] for case in VECTORS["cases"]} - set(FORMULAS)))
-def test_formula_of_a_recipe_that_is_not_built(name):
-    pytest.skip("its recipe is not part of reef_jax yet")
+def test_all_22_formulas_have_cases():
+    assert {case["fn"] for case in VECTORS["cases"]} == set(FORMULAS)
+    assert len(FORMULAS) == 22

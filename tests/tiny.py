@@ -1,6 +1,9 @@
 """Tiny random models with real tokenizers, and a plain forward pass to check the others against."""
 
 import json
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -12,7 +15,7 @@ from tokenizers.models import BPE
 from reef_jax import load_config
 from reef_jax.assembly import models
 from reef_jax.core.config import differences
-from reef_jax.core.records import Request, Sample, SamplingSettings
+from reef_jax.core.records import Request, Sample, SamplingSettings, Task
 from reef_jax.model.attention import Layout, packed_attention
 from reef_jax.model.tensor_files import write_tensors
 
@@ -35,6 +38,24 @@ CONFIG = {
     "tie_word_embeddings": True,
     "rope_theta": 10_000.0,
 }
+
+
+KILLER = """
+import functools, jax, os, pkgutil, signal, sys
+from reef_jax.assembly import models
+from reef_jax.cli.main import main
+jax.config.update("jax_num_cpu_devices", 4)  # As here: it sets the threads, and so the rounding.
+models.make_mesh = functools.partial(models.make_mesh, devices=jax.devices()[:1])
+owner, name, calls = pkgutil.resolve_name(sys.argv[1]), sys.argv[2], [int(sys.argv[3])]
+original = getattr(owner, name)
+def wrapped(*args, **kwargs):
+    calls[0] -= 1
+    if calls[0] == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return original(*args, **kwargs)
+setattr(owner, name, wrapped)
+sys.exit(main(sys.argv[4:]))
+"""
 
 
 def write_tokenizer(folder, template=TEMPLATE, alphabet=None):
@@ -86,6 +107,53 @@ def write_model(folder, *, tensors=None, template=TEMPLATE, alphabet=None, **cha
     write_tensors(folder, (tensors or random_tensors(config)).items())
     write_tokenizer(folder, template, alphabet)
     return folder
+
+
+def write_toy(folder):
+    """A model and tasks that take seconds to learn: copy the digit from the middle of a word."""
+    shape = {"vocab_size": 20, "tie_word_embeddings": False, "num_hidden_layers": 1}
+    template = "{{ messages[0].content }}:"
+    words = [a + b + c for a in "cdefgh" for b in "1234" for c in "cdefgh"]
+    np.random.default_rng(0).shuffle(words)
+    model = write_model(folder, alphabet="1234abcdefgh:ust", template=template, **shape)
+    return model, [Task(word, word[1]) for word in words]
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def recipe_config(name, folder, overrides=None):
+    """A shipped config, on the tiny model."""
+    small = {
+        "model.name": str(folder),
+        "model.dtype": "float32",
+        "model.lora_rank": 4,
+        "steps": 3,
+        "reward": "random",
+        "data.train_size": 10,
+        "data.eval_size": 0,
+        "data.system_prompt": "",
+        "rollout.prompts": 2,
+        "rollout.group_size": 4,
+        "sampling.max_new_tokens": 6,
+        "optimizer.learning_rate": 1e-2,
+        "train.min_row_tokens": 256,
+        "train.logit_chunk": 256,
+        "checkpoint.every": 1,
+        "server.slots": 4,
+        "server.context": 512,
+        "server.prefill_tokens": 32,
+        "server.port": 0,
+    }
+    return load_config(name, small | (overrides or {}))
+
+
+def run_killed(config, workdir, owner, name, call):
+    """Runs in a process that gets SIGKILL just before that call of a function."""
+    arguments = [owner, name, str(call), "run", *flags(config), f"--workdir={workdir}"]
+    assert subprocess.run([sys.executable, "-c", KILLER, *arguments]).returncode == -signal.SIGKILL
 
 
 def config_for(folder, overrides=None):

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from reef_jax.agent.harness import Harness
-from reef_jax.agent.toolbox import Verifier
 from reef_jax.core.endpoint import ChatReply, Json
-from reef_jax.core.records import Message
+from reef_jax.core.records import Checked, Message
 
 EndReason = Literal["answer", "length", "step_limit", "context", "timeout", "crash"]
+Verifier = Callable[[str], Checked]
 Log = Callable[[Json], None]
 
 

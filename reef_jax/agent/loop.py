@@ -9,13 +9,13 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from reef_jax.agent import own_loop, text_calls
-from reef_jax.agent.episodes import Ending, Episode, Log
+from reef_jax.agent.episodes import Ending, Episode, Log, Verifier
 from reef_jax.agent.harness import Harness
-from reef_jax.agent.toolbox import Toolbox, Verifier
+from reef_jax.agent.toolbox import Toolbox
 from reef_jax.agent.tools import Tool
 from reef_jax.agent.transcript import Transcript
 from reef_jax.core.endpoint import Endpoint, Json
-from reef_jax.core.records import Message
+from reef_jax.core.records import Checked, Message
 from reef_jax.core.tool_format import arguments_of, as_plain_chat
 from reef_jax.sandbox.processes import Sandbox
 
@@ -70,6 +70,14 @@ class ToolAgent:
         errors = {"errors": ending.errors} if ending.errors else {}
         log({"event": "end", **episode.summary(), **errors})
         return episode
+
+    def opening(self) -> tuple[list[Json], list[Json]]:
+        """The system messages and the tool schemas that an episode with a verifier is given."""
+        sandbox = Sandbox(self.config.sandbox)
+        toolbox = Toolbox(self.harness, sandbox, Path(), 0.0, lambda answer: Checked(None))
+        tools = toolbox.tools(self.config.agent.tools)
+        is_text = self.config.agent.tool_format == "text"
+        return self._system(tools), [] if is_text else [tool.schema() for tool in tools.values()]
 
     def _drive(self, transcript: Transcript) -> Ending:
         is_text, tools = self.config.agent.tool_format == "text", transcript.tools

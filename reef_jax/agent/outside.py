@@ -9,9 +9,8 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from reef_jax.agent.episodes import EndReason, Episode, Log
+from reef_jax.agent.episodes import EndReason, Episode, Log, Verifier
 from reef_jax.agent.harness import Harness
-from reef_jax.agent.toolbox import Verifier
 from reef_jax.core.errors import UserError
 from reef_jax.core.http_endpoint import read_key
 from reef_jax.core.records import Message

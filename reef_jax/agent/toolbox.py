@@ -2,18 +2,18 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from reef_jax.agent.episodes import Ending, Verifier
 from reef_jax.agent.extensions import Extension
 from reef_jax.agent.files import Workspace
 from reef_jax.agent.harness import Harness
 from reef_jax.agent.tools import Tool, ToolError
 from reef_jax.sandbox.processes import Outcome, Sandbox
 
-Verifier = Callable[[str], float | None]
 CODE_TOOLS = {"shell", "python"}
 
 
@@ -56,6 +56,8 @@ class Toolbox:
             built_in.append(
                 Tool("check_answer", use, {"answer": "string"}, ["answer"], self._check)
             )
+            use = "Runs the task's hidden tests on a program. If all pass, it is your answer."
+            built_in.append(Tool("run_tests", use, {"code": "string"}, ["code"], self._test))
         own = [
             Tool(
                 e.name,
@@ -101,8 +103,17 @@ class Toolbox:
 
     def _check(self, answer: str) -> str:
         assert self.verifier
-        score = self.verifier(answer)
-        return "That answer cannot be scored." if score is None else f"Score: {score:g}"
+        score, note = self.verifier(answer)
+        return (
+            "That answer cannot be scored." if score is None else f"Score: {score:g} {note}".strip()
+        )
+
+    def _test(self, code: str) -> str:
+        assert self.verifier
+        score, note = self.verifier(code)
+        if score is not None and score >= 1:
+            raise Ending("answer", code)
+        return note or "It does not pass."
 
 
 def _report(outcome: Outcome) -> str:

@@ -1,7 +1,7 @@
 """Builds the engine and the online learner around one copy of the base weights."""
 
 import contextlib
-import dataclasses
+import functools
 import logging
 
 from ml_collections import ConfigDict
@@ -13,7 +13,7 @@ from reef_jax.assembly.models import (
     open_model,
     start_engine,
 )
-from reef_jax.core.config_checks import NO_GATE
+from reef_jax.core.config_checks import NO_GATE, ONLINE_RECIPES
 from reef_jax.core.endpoint import Endpoint, Scorer
 from reef_jax.core.faults import Faults
 from reef_jax.core.http_endpoint import HttpEndpoint
@@ -26,18 +26,20 @@ from reef_jax.learning.drift import Drift
 from reef_jax.learning.scorer import LocalScorer
 from reef_jax.model.policy import Weights
 from reef_jax.model.weights import new_adapter
-from reef_jax.sampling.conversations import HeldWeights
-from reef_jax.sampling.programs import in_compute_type
 from reef_jax.store.records import Records
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.scenarios import Scenarios
 from reef_jax.tasks.rewards import load_reward
 from reef_jax.tasks.splits import load_held_out
 from reef_jax.weight_loop.admission import Admission
+from reef_jax.weight_loop.lessons import OnlineTeacher
 from reef_jax.weight_loop.online import OnlineLoop
+from reef_jax.weight_loop.openclaw.recipe import OpenClaw
 from reef_jax.weight_loop.openclaw.teaching import Teaching
 from reef_jax.weight_loop.openclaw.triage import Triage
 from reef_jax.weight_loop.publishing import Publisher
+from reef_jax.weight_loop.sao.critic import make_critic
+from reef_jax.weight_loop.sao.served import ServedSao
 from reef_jax.weight_loop.train_states import TrainStates
 from reef_jax.weight_loop.updates import Committer, Trainer
 
@@ -51,14 +53,14 @@ class LocalModel:
         self._model = open_model(config, configured_lora(config))
         self._policy = self._model.policy
         self.context = self._model.served_context
-        judge, learns = config.judge, config.recipe == "openclaw"
-        self._examples = load_examples(judge.examples, judge.shown) if learns else ()
+        judge, judges = config.judge, config.recipe == "openclaw"
+        self._examples = load_examples(judge.examples, judge.shown) if judges else ()
         self._remote_judge = None
-        if learns and judge.url:
+        if judges and judge.url:
             self._remote_judge = HttpEndpoint.from_config(judge, attempts=config.endpoint.attempts)
         self._admission = Admission(config, [], None, self.open_endpoint)
-        if learns and config.gate.policy not in NO_GATE:
-            reward, tasks = load_reward(config.reward), load_held_out(config.data)
+        if config.recipe in ONLINE_RECIPES and config.gate.policy not in NO_GATE:
+            reward, tasks = load_reward(config.reward, config.sandbox), load_held_out(config.data)
             reward.check_golds(tasks)
             self._model.prompts(tasks)
             self._admission = Admission(config, tasks, reward, self.open_endpoint)
@@ -87,24 +89,37 @@ class LocalModel:
     def open_endpoint(self, weights: ReleaseWeights) -> Endpoint:
         if weights == self._first:
             return self._frozen_endpoint
-        return self._endpoint_for(self._base | self._publisher.load(weights))
+        return self._frozen_endpoint.holding(self._base | self._publisher.load(weights))
 
     def learner(self, scenarios: Scenarios, records: Records, faults: Faults) -> OnlineLoop:
         config, policy, issue = self._config, self._policy, self._engine.issue
         learner, _ = make_learner(config, policy, self._base, issue)
         frozen = self._scorer_for(self._frozen)
+        saves, folder, publisher = config.checkpoint, self._run.checkpoints, self._publisher
+        teacher: OnlineTeacher
+        companions = {}
+        if config.recipe == "sao":
+            critic = make_critic(config, policy, self._base, issue)
+            load = functools.partial(publisher.load_companion, "critic", critic.learner.first)
+            companions["critic"] = TrainStates(saves, folder / "_critic", critic.learner.init, load)
+            teacher = ServedSao(config, records, critic)
+        else:
+            teaching = Teaching(config.openclaw, self._model.chat, frozen, self.context)
+            teacher = OpenClaw(
+                config.online, Triage(config.online, records, self._judge(frozen)), teaching
+            )
         trainer = Trainer(
             learner,
-            TrainStates(config.checkpoint, self._run.checkpoints, learner, self._publisher.load),
-            Teaching(config.openclaw, self._model.chat, frozen, self.context),
+            TrainStates(saves, folder, learner.init, lambda head: publisher.load(head.weights)),
+            companions,
+            teacher,
             Drift(policy, self._base, frozen, issue),
             self._admission,
             self._scorer_for,
-            self._endpoint_for,
+            self._frozen_endpoint.holding,
         )
-        triage = Triage(config.online, records, self._judge(frozen))
         committer = Committer(scenarios, records, self._publisher)
-        return OnlineLoop(config, scenarios, records, faults, triage, trainer, committer)
+        return OnlineLoop(config, scenarios, records, faults, trainer, committer)
 
     def _judge(self, frozen: Scorer) -> Judge:
         settings = self._config.judge
@@ -117,7 +132,3 @@ class LocalModel:
 
     def _scorer_for(self, weights: Weights) -> Scorer:
         return LocalScorer(self._config.train, self._policy, weights, self._engine.issue)
-
-    def _endpoint_for(self, weights: Weights) -> Endpoint:
-        held = HeldWeights(self._engine.call(in_compute_type, self._policy, weights))
-        return dataclasses.replace(self._frozen_endpoint, held=held)

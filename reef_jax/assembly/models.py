@@ -147,5 +147,5 @@ def start_engine(model: Model, weights: Weights, stack: contextlib.ExitStack) ->
     held = HeldWeights(in_compute_type(model.policy, weights))
     engine = stack.enter_context(contextlib.closing(Engine(conversations, held)))
     return LocalEndpoint(
-        engine, model.chat, sampling_settings(model.config.sampling), context, held
+        engine, model.policy, model.chat, sampling_settings(model.config.sampling), context, held
     )

@@ -59,7 +59,10 @@ class Plan:
 
     def __init__(self, config: ConfigDict) -> None:
         check_search_config(config)
-        self.config, self._grader = config, Grader(config, load_reward(config.reward))
+        self.config, self._grader = (
+            config,
+            Grader(config, load_reward(config.reward, config.sandbox)),
+        )
         splits = load_splits(config.data)
         self.sealed = splits.held_out
         self.tasks = SearchTasks(*set_aside(splits.train, config.search.select_size))
@@ -78,8 +81,10 @@ class Plan:
             OutsideAgent(config, Harness()).check()
             if not config.endpoint.url:
                 raise UserError("agent.command cannot reach a local model. Give endpoint.url.")
-        if "check_answer" in config.agent.tools and not config.agent.command:
-            logger.warning("With check_answer in agent.tools, episodes can ask the verifier.")
+        if {"check_answer", "run_tests"} & set(config.agent.tools) and not config.agent.command:
+            logger.warning(
+                "With check_answer or run_tests in agent.tools, episodes can ask the verifier."
+            )
 
     def open_proposer(self, stack: contextlib.ExitStack) -> Endpoint | None:
         """None if the policy proposes."""
@@ -163,7 +168,10 @@ def evaluate(config: ConfigDict, workdir: str | None = None, release: str = "hea
     """The accuracy of a release's harness, or else of harness.folder, on the sealed tasks."""
     if not config.data.eval_size:
         raise UserError("data.eval_size=0 turns evaluation off. Give it the number of tasks.")
-    grader, tasks = Grader(config, load_reward(config.reward)), load_held_out(config.data)
+    grader, tasks = (
+        Grader(config, load_reward(config.reward, config.sandbox)),
+        load_held_out(config.data),
+    )
     grader.check(tasks)
     with open_agent(config, workdir, release) as agent:
         runner = Runner(config, lambda harness: agent, grader)

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from reef_jax.assembly.agents import checked_harness
 from reef_jax.assembly.searching import Plan, open_policy
-from reef_jax.core.config_checks import HARNESS_RECIPES, check_serving_config
+from reef_jax.core.config_checks import HARNESS_RECIPES, ONLINE_RECIPES, check_serving_config
 from reef_jax.core.endpoint import Endpoint
 from reef_jax.core.faults import Faults
 from reef_jax.core.http_endpoint import HttpEndpoint
@@ -82,7 +82,7 @@ def running_server(
             learner = Worker(
                 ServedSearch(config, parts_for, run, scenarios, records, patient), scenarios, faults
             )
-        elif config.recipe == "openclaw" and not isinstance(model, Proxy):
+        elif config.recipe in ONLINE_RECIPES and not isinstance(model, Proxy):
             learner = Worker(model.learner(scenarios, records, faults), scenarios, faults)
         if learner:
             stack.callback(learner.close)

@@ -8,7 +8,7 @@ import numpy as np
 
 from reef_jax.checkpoints.release_tensors import open_trained
 from reef_jax.core.errors import UserError
-from reef_jax.core.releases import Release
+from reef_jax.core.releases import Release, ReleaseWeights
 
 VERDICTS = {
     (False, False): "nothing",
@@ -38,10 +38,13 @@ class Audit:
     files_changed: int
     files: list[str]
     tensors: list[TensorChange]
+    # Parameters moved in each other model. They have no say in the verdict. None is unknown: the
+    # model is behind a URL, or the earlier release did not have it.
+    companions: dict[str, int | None]
 
     def summary(self) -> dict[str, Any]:
         """Its entries in `summary.json`."""
-        names = ("verdict", "parameters_total", "parameters_moved")
+        names = ("verdict", "parameters_total", "parameters_moved", "companions")
         return {name: getattr(self, name) for name in names} | {"audit": self.headline()}
 
     def headline(self) -> str:
@@ -56,6 +59,10 @@ class Audit:
             f"{self.parameters_moved:,} of {self.parameters_total:,} parameters moved, in {moved} "
             + (f"adapter tensors; the base's {frozen:,} did not." if frozen else "tensors.")
             + f" {files}."
+            + "".join(
+                f" The {name}, apart: {'unknown' if count is None else f'{count:,} moved'}."
+                for name, count in self.companions.items()
+            )
         )
 
 
@@ -67,12 +74,14 @@ def audit(root: Path, before: Release, after: Release) -> Audit:
     files = sorted({path for path, _ in before.files.items() ^ after.files.items()})
     if not old.base.content_hash:
         verdict = VERDICTS[False, bool(files)]
-        return Audit(before.id, after.id, verdict, None, None, 0, len(files), files, [])
-    old_tensors, new_tensors = open_trained(root, old), open_trained(root, new)
-    changes = [
-        _compare(name, old_tensors.read(name), new_tensors.read(name))
-        for name in sorted(old_tensors.shapes.keys() & new_tensors.shapes.keys())
-    ]
+        return Audit(before.id, after.id, verdict, None, None, 0, len(files), files, [], {})
+    changes = _changes(root, old, new)
+    companions = {
+        name: sum(change.moved for change in _changes(root, before.companions[name], later))
+        if name in before.companions and later.base.content_hash
+        else None
+        for name, later in after.companions.items()
+    }
     moved = sum(change.moved for change in changes)
     frozen = old.base.parameters if old.lora else 0
     return Audit(
@@ -85,7 +94,16 @@ def audit(root: Path, before: Release, after: Release) -> Audit:
         files_changed=len(files),
         files=files,
         tensors=changes,
+        companions=companions,
     )
+
+
+def _changes(root: Path, old: ReleaseWeights, new: ReleaseWeights) -> list[TensorChange]:
+    old_tensors, new_tensors = open_trained(root, old), open_trained(root, new)
+    return [
+        _compare(name, old_tensors.read(name), new_tensors.read(name))
+        for name in sorted(old_tensors.shapes.keys() & new_tensors.shapes.keys())
+    ]
 
 
 def _compare(name: str, old: np.ndarray, new: np.ndarray) -> TensorChange:

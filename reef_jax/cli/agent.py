@@ -9,6 +9,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from reef_jax.agent.logs import as_line
 from reef_jax.cli.arguments import (
     Commands,
     add_command,
@@ -23,14 +24,15 @@ from reef_jax.core.records import Prompt, Task
 from reef_jax.core.tool_format import with_calls_as_text
 from reef_jax.tasks.rewards import load_reward
 
-LOG_FORMAT_VERSION = 1
-
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "agent", agent)
     parser.add_argument("prompt", help="the task; /NAME TEXT uses the harness's command NAME")
     parser.add_argument("--workspace", metavar="D", help="the folder it may change (default: none)")
     parser.add_argument("--gold", help="the right answer, for the score and for check_answer")
+    parser.add_argument(
+        "--test", action="append", help="a hidden assert statement, in place of --gold; repeatable"
+    )
     parser.add_argument("--log", metavar="F", help="append the trajectory, as JSON Lines")
     parser.add_argument(
         "--json", action="store_true", help="print the answer, the ending and costs"
@@ -47,13 +49,12 @@ def agent(options: argparse.Namespace) -> None:
     if options.workspace and not Path(options.workspace).is_dir():
         raise UserError(f"--workspace={options.workspace} is not a folder.")
     verifier = None
-    if options.gold is not None:
-        reward, task = (
-            load_reward(config.reward),
-            Task(options.prompt, options.gold, origin="--gold"),
-        )
+    if options.gold is not None or options.test:
+        name = "code" if options.test and config.reward == "math" else config.reward
+        reward, origin = load_reward(name, config.sandbox), "--test" if options.test else "--gold"
+        task = Task(options.prompt, options.gold or "", {"tests": options.test}, origin)
         reward.check_golds([task])
-        verifier = functools.partial(reward, Prompt(task, ()))
+        verifier = functools.partial(reward.check, Prompt(task, ()))
     from reef_jax.assembly.agents import open_agent
     from reef_jax.sandbox.processes import scratch_folder
 
@@ -66,13 +67,14 @@ def agent(options: argparse.Namespace) -> None:
 
         def log(event: dict[str, Any]) -> None:
             if file:
-                line = json.dumps({"format_version": LOG_FORMAT_VERSION, **event})
-                print(line, file=file, flush=True)
+                print(as_line(event), end="", file=file, flush=True)
             _show(event)
 
         messages = [{"role": "user", "content": chosen.harness.expand(options.prompt)}]
         episode = chosen.run(messages, workspace, seed=config.seed, log=log, verifier=verifier)
-    score = {"reward": verifier(episode.answer)} if verifier else {}
+        score = {"reward": verifier(episode.answer).score} if verifier else {}
+        if score:
+            log({"event": "score", **score})
     print(json.dumps(episode.summary() | score) if options.json else episode.answer)
     if episode.end_reason != "answer":
         raise RunError(f"The agent did not finish: {episode.end_reason}.")

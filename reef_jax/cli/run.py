@@ -31,8 +31,28 @@ def run(options: argparse.Namespace) -> None:
         print(_plain_change("Share of replies cut off", "truncated", summary))
     if "proposals" in summary:
         print(_search(summary, options.workdir))
+    if "best_score" in summary:
+        print(_discovery(summary, options.workdir))
+    if scorer := summary.get("step_scorer"):
+        print(
+            f"The step scorer on {scorer['steps']} held-out steps: "
+            f"{with_interval(scorer, 'accuracy')}; one label alone gets {scorer['majority']:.3f}."
+        )
+    if counts := summary.get("trajectories"):
+        print(f"Episodes: {', '.join(f'{n} {fate}' for fate, n in counts.items())}.")
     print(summary["audit"])
     print(f"Curves: tensorboard --logdir {shlex.quote(str(Path(options.workdir, 'tensorboard')))}")
+
+
+def _discovery(summary: dict[str, Any], workdir: str) -> str:
+    again = summary["best_score_again"]
+    return (
+        "Best of {rollouts} rollouts: {best_score:.9g}, from the seed's {seed_score:.9g}. ".format(
+            **summary
+        )
+        + ("It FAILED when verified again." if again is None else f"Verified again: {again:.9g}.")
+        + f" It is in {Path(workdir, summary['best_file'])}"
+    )
 
 
 def _search(summary: dict[str, Any], workdir: str) -> str:

@@ -43,12 +43,17 @@ def tasks(options: argparse.Namespace) -> None:
 def verify(options: argparse.Namespace) -> None:
     """Score responses against gold answers, and print each reward and the number that was read."""
     reward, cases = load_reward(options.reward), []
+    needed = (
+        ("response",)
+        if options.reward.startswith("code") and ":" not in options.reward
+        else ("response", "gold")
+    )
     for origin, raw in read_json_objects(options.file):
         row = {plain_name(key): value for key, value in raw.items()}
-        if missing := [key for key in ("response", "gold") if row.get(key) is None]:
+        if missing := [key for key in needed if row.get(key) is None]:
             raise UserError(f"{origin}: no {' and no '.join(missing)}.")
-        response, gold = (cell_text(origin, key, row[key]) for key in ("response", "gold"))
-        task = Task(str(row.get("question", "")), gold, raw, origin)
+        response, gold = (cell_text(origin, key, row.get(key, "")) for key in ("response", "gold"))
+        task = Task(str(row.get("question") or row.get("prompt") or ""), gold, raw, origin)
         cases.append((Prompt(task, (), row.get("opens_reasoning") is True), response))
     reward.check_golds([prompt.task for prompt, _ in cases])
     for prompt, response in cases:

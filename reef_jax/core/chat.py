@@ -102,7 +102,7 @@ class Chat:
         ids: list[int] = []
         for index, piece in enumerate(ESCAPED.split(text)):
             if index % 2:
-                ids += self._literal_ids(literals[int(piece)])
+                ids += self.encode_plain(literals[int(piece)])
             else:
                 # A template writes its own start token.
                 add_start = index == 0 and not self._template
@@ -138,8 +138,17 @@ class Chat:
         """With no template, and no special token but the start token of a model that has one."""
         return tuple(self._literal_encoder.encode(text).ids)
 
-    def _literal_ids(self, text: str) -> list[int]:
+    def encode_plain(self, text: str) -> list[int]:
         return self._literal_encoder.encode(text, add_special_tokens=False).ids
+
+    def encode_reply(self, prompt_ids: Sequence[int], text: str, reasoning: str) -> tuple[int, ...]:
+        """A whole reply to this prompt, for supervised training."""
+        is_open = self.opens_reasoning(prompt_ids)
+        if reasoning or is_open:
+            opening = "" if is_open else f"{REASONING_START}\n"
+            text = f"{opening}{reasoning}\n{REASONING_END}\n\n{text}"
+        end = self._tokenizer.eos_token_id
+        return (*self.encode_plain(text), *(self.end_ids[:1] if end is None else [end]))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._encoder.decode(list(token_ids), skip_special_tokens=True)

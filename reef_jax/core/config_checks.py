@@ -10,8 +10,12 @@ from reef_jax.core.errors import UserError, suggestion
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 TOOLS = (
     *("read_file", "write_file", "list_files", "search_files"),
-    *("shell", "python", "read_skill", "check_answer"),
+    *("shell", "python", "read_skill", "check_answer", "run_tests"),
 )
+DISCOVERY_RECIPES = ("ttt_discover", "guidance_ttt")
+TRAINING_RECIPES = ("grpo", "sao", *DISCOVERY_RECIPES, "distil")
+ONLINE_RECIPES = ("openclaw", "sao")
+STEP_SCORERS = ("", "prm", "judge", "arithmetic")
 HARNESS_RECIPES = ("reefine", "skillclaw", "gepa", "meta_harness")
 FILE_KINDS = ("rules", "skill", "skill file", "command", "config", "code", "loop")
 NO_GATE = ("auto", "always")  # For a weight recipe.
@@ -25,7 +29,7 @@ CHOICES = {
     "meta_harness.history": ("scores", "summaries", "traces"),
     "agent.tool_format": ("native", "text"),
     "sandbox.isolation": ("bubblewrap", "none"),
-    "recipe": ("grpo", "openclaw", "none", *HARNESS_RECIPES),
+    "recipe": (*TRAINING_RECIPES, "openclaw", "none", *HARNESS_RECIPES),
     "experiment": ("", "homework"),
     "judge.mode": ("labels", "votes"),
     "openclaw.teaching": ("topk", "token"),
@@ -38,7 +42,8 @@ CHOICES = {
     "model.dtype": ("auto", "float32", "bfloat16"),
     "data.thinking": ("auto", "on", "off"),
     "loss.aggregation": ("seq_mean", "token_mean", "fixed_norm", "token_sum"),
-    "loss.ratio": ("clip", "seq_clip"),
+    "loss.ratio": ("clip", "seq_clip", "window", "none", "likelihood"),
+    "process.mode": ("process", "stepwise", "blended", "outcome"),
     "loss.old_logp": ("trainer", "sampler"),
 }
 MEMBERS = {
@@ -103,6 +108,14 @@ POSITIVE = (
     "skillclaw.group_size",
     "gepa.minibatch",
     "meta_harness.candidates",
+    "prm.batch_size",
+    "sao.critic_updates",
+    "sao.alpha",
+    "discover.children",
+    "discover.capacity",
+    "executor.timeout",
+    "executor.max_new_tokens",
+    "distil.episodes",
 )
 MAY_BE_NEGATIVE = (
     "mesh.data",
@@ -149,22 +162,76 @@ def check_config(config: ConfigDict) -> None:
 
 def check_training_config(config: ConfigDict) -> None:
     check_config(config)
-    if config.recipe != "grpo" or config.endpoint.url:
+    if config.recipe not in TRAINING_RECIPES or config.endpoint.url:
         named = "endpoint.url" if config.endpoint.url else f"recipe={config.recipe}"
         raise UserError(f"A config with {named} is for `reef-jax serve`.")
     if config.gate.policy not in NO_GATE:
-        raise UserError("gate.policy judges the updates of `reef-jax serve`. GRPO has no gate.")
-    if config.rollout.group_size < 2:
+        raise UserError("gate.policy judges the updates of `reef-jax serve`. `run` has no gate.")
+    _check_update(config)
+    _check_recipe(config)
+    if config.recipe == "grpo" and config.rollout.group_size < 2:
         raise UserError(
             f"rollout.group_size={config.rollout.group_size}, but GRPO compares the replies to a "
             "prompt with each other. Use 2 or more."
         )
-    if config.sampling.temperature == 0:
+    if config.sampling.temperature == 0 and config.recipe != "distil":
         raise UserError(
-            "sampling.temperature=0 makes all replies to a prompt equal, so GRPO has nothing to "
+            "sampling.temperature=0 makes all replies to a prompt equal, so there is nothing to "
             "compare. Use a positive temperature; eval.temperature sets greedy evaluation."
         )
-    _check_update(config)
+
+
+def _check_recipe(config: ConfigDict) -> None:
+    recipe, rollout, loss, scorer = (
+        config.recipe,
+        config.rollout,
+        config.loss,
+        config.process.scorer,
+    )
+    if ":" not in scorer:
+        _check_choice("process.scorer", scorer, STEP_SCORERS)
+    is_discovery, is_supervised = recipe in DISCOVERY_RECIPES, loss.ratio == "likelihood"
+    sees_lag = loss.ratio in ("window", "none") or loss.old_logp == "sampler"
+    for is_wrong, message in (
+        (
+            is_supervised != (recipe == "distil"),
+            "recipe=distil and loss.ratio=likelihood go together.",
+        ),
+        (
+            recipe == "sao" and not sees_lag,
+            "SAO's rollouts come from older weights, so its ratio must be against the sampler. "
+            "Set loss.ratio=window.",
+        ),
+        (
+            recipe == "sao" and 0 < config.sao.in_flight < rollout.prompts,
+            f"sao.in_flight must hold a batch of rollout.prompts={rollout.prompts}.",
+        ),
+        (config.sao.gamma > 1, "sao.gamma may not exceed 1."),
+        (
+            is_discovery and rollout.group_size < 3,
+            "The entropic advantage is unbounded for a pair. Set rollout.group_size to 3 or more.",
+        ),
+        (
+            is_discovery and rollout.agent,
+            f"recipe={recipe} samples single replies. Unset rollout.agent.",
+        ),
+        (
+            scorer and (recipe != "grpo" or rollout.agent),
+            "process.scorer splits GRPO's single replies into steps. It works with no other "
+            "recipe, nor with rollout.agent.",
+        ),
+        (
+            rollout.shuffle_rewards and (scorer or recipe != "grpo"),
+            "rollout.shuffle_rewards is a control for GRPO on outcome rewards alone.",
+        ),
+        (
+            config.agent.command and (rollout.agent or recipe == "distil"),
+            "Training needs the tokens of our own agent. Unset agent.command; distil.logs can "
+            "hold an outside agent's answers.",
+        ),
+    ):
+        if is_wrong:
+            raise UserError(message)
 
 
 def check_search_config(config: ConfigDict) -> None:
@@ -184,14 +251,15 @@ def check_serving_config(config: ConfigDict) -> None:
     check_config(config)
     if config.recipe in HARNESS_RECIPES:
         check_search_config(config)
-    if config.recipe != "openclaw" or config.endpoint.url:
+    if config.recipe not in ONLINE_RECIPES or config.endpoint.url:
         return
     _check_update(config)
+    _check_recipe(config)
     if config.judge.url and config.judge.mode == "labels" and not config.judge.hints:
         raise UserError("A judge.url can only vote and hint. Set judge.mode=votes or judge.hints.")
     if config.train.epochs * config.train.minibatches > 1:
         raise UserError(
-            "recipe=openclaw takes exactly one step on each batch. Set train.epochs and "
+            "A server takes exactly one step on each batch. Set train.epochs and "
             "train.minibatches to 1."
         )
     if config.gate.policy not in NO_GATE and not config.data.eval_size:
@@ -199,6 +267,10 @@ def check_serving_config(config: ConfigDict) -> None:
 
 
 def _check_update(config: ConfigDict) -> None:
+    if config.loss.tis_cap and config.loss.ratio not in ("clip", "seq_clip"):
+        raise UserError(
+            f"loss.tis_cap has no place beside loss.ratio={config.loss.ratio}. Set it to 0."
+        )
     if config.loss.tis_cap and config.loss.old_logp == "sampler":
         raise UserError(
             "loss.tis_cap and loss.old_logp=sampler both correct the gap between sampler and "

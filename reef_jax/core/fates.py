@@ -42,10 +42,10 @@ REASONS = {
     Fate.NO_NEXT_TURN: "No message followed it in time.",
     Fate.TOO_LONG: "Its prompt and reply have more than online.max_tokens tokens.",
     Fate.NEUTRAL: "The judge found no clear evidence, and no hint.",
-    Fate.UNSCORED: "The judge gave no verdict.",
-    Fate.STALE: "More than online.max_staleness releases came after it.",
+    Fate.UNSCORED: "The judge gave no verdict, or the report has no score.",
+    Fate.STALE: "More releases came after it than max_staleness allows.",
     Fate.UPDATE_FAILED: "The update on its batch failed.",
     Fate.DELETED: "It was deleted before it could train.",
-    Fate.REPORTED: "It waits for the chats that it names, or for the next harness step.",
+    Fate.REPORTED: "It waits for the chats that it names, or for the next step.",
     Fate.SEARCHED: "A harness step read it, and released nothing.",
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,11 @@ class Prompt:
     task: Task
     ids: tuple[int, ...]
     opens_reasoning: bool = False
+
+
+class Checked(NamedTuple):
+    score: float | None  # None is unscored.
+    note: str = ""  # What went wrong, in words that the agent may read.
 
 
 @dataclass(frozen=True)
@@ -83,3 +88,7 @@ class Sample:
     loss_mask: bool | Sequence[bool] = True  # Likewise.
     topk_ids: np.ndarray | None = None  # [tokens, k]: other tokens that a teacher pushes or pulls.
     topk_advantages: np.ndarray | None = None
+
+    @property
+    def mask(self) -> tuple[bool, ...]:
+        return tuple(np.broadcast_to(self.loss_mask, len(self.token_ids)).astype(bool).tolist())

@@ -53,6 +53,8 @@ class Release:
     version: int = 0  # How many heads came before it. A turn's staleness is counted in these.
     receipts: tuple[str, ...] = ()  # The records that it was trained on.
     pending: bool = False  # Held back by the gate or for review: listed, but never the head.
+    # The other models of its run: a critic, a reward model, a frozen judge or executor.
+    companions: Mapping[str, ReleaseWeights] = field(default_factory=dict)
 
 
 def content_id(weights: ReleaseWeights, files: Mapping[str, str]) -> str:

@@ -17,6 +17,7 @@ class Stream(enum.IntEnum):
     HOMEWORK = 7
     EPISODE = 8
     PROPOSER = 9
+    EXECUTOR = 10
 
 
 def seed_for(seed: int, stream: Stream, *place: str) -> int:

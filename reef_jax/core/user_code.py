@@ -2,12 +2,16 @@
 
 import importlib.machinery
 import importlib.util
+import inspect
 import os
 import sys
 import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+from reef_jax.core.errors import UserError, suggestion
 from reef_jax.core.text_files import read_text
 
 
@@ -26,6 +30,31 @@ def import_file(path: Path) -> ModuleType:
     # Compiled afresh: cached bytecode misses an edit made within the same second.
     exec(compile(read_text(str(path)), module.__file__, "exec"), module.__dict__)
     return module
+
+
+def load_function(key: str, name: str, parameters: Sequence[str]) -> Callable[..., Any]:
+    """`name` is the `module:function` that the config gives for `key`."""
+    source, _, attribute = name.rpartition(":")
+    search_for_modules_in(Path.cwd())
+    try:
+        is_file = source.endswith(".py")
+        module = import_file(Path(source)) if is_file else importlib.import_module(source)
+    except Exception as error:
+        raise UserError(
+            f"Cannot import {key}={name}: {describe_failure(error)}. Modules are sought on the "
+            "Python path, beside the config file and in the working directory."
+        ) from error
+    function = getattr(module, attribute, None)
+    if not callable(function):
+        raise UserError(
+            f"{key}={name}: {source} has no function {attribute}."
+            f"{suggestion(attribute, dir(module))}"
+        )
+    try:
+        inspect.signature(function).bind(*parameters)
+    except TypeError as error:
+        raise UserError(f"{key}={name} must take ({', '.join(parameters)}): {error}.") from error
+    return function
 
 
 def describe_failure(error: BaseException) -> str:

@@ -5,7 +5,7 @@ import secrets
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ml_collections import ConfigDict
@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from reef_jax.agent.episodes import Episode
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.futures import settle
-from reef_jax.core.records import Prompt, Task
+from reef_jax.core.records import Checked, Prompt, Task
 from reef_jax.sandbox import bubblewrap
 from reef_jax.sandbox.processes import Sandbox
 from reef_jax.tasks.rewards import Reward
@@ -44,7 +44,9 @@ def starting_files(task: Task) -> dict[str, str]:
 class Grader:
     config: ConfigDict
     reward: Reward
-    _one_at_a_time: threading.Lock = field(default_factory=threading.Lock)
+
+    def __post_init__(self) -> None:
+        self._turns = threading.Semaphore(self.reward.workers)
 
     def check(self, tasks: Sequence[Task]) -> None:
         with_checker = [task for task in tasks if task.columns.get("checker")]
@@ -65,18 +67,18 @@ class Grader:
             return 0.0, ending
         if checker := task.columns.get("checker"):
             return self._run_checker(checker, episode.answer, workspace)
-        score = self.verify(task, episode.answer)
+        score, note = self.verify(task, episode.answer)
         if score is not None and score >= self.config.eval.pass_reward:
             return score, "Right."
         verdict = "Unscored." if score is None else f"Score {score:g}." if score else "Wrong."
         gold = f"The right answer is {task.answer}." if task.answer else ""
-        return score, " ".join(filter(None, [verdict, ending, gold]))
+        return score, " ".join(filter(None, [verdict, ending, note, gold]))
 
-    def verify(self, task: Task, answer: str) -> float | None:
-        """A user's function need not be safe for threads, and may never return."""
-        future: Future[float | None] = Future()
-        compute = functools.partial(self.reward, Prompt(task, ()), answer)
-        with self._one_at_a_time:
+    def verify(self, task: Task, answer: str) -> Checked:
+        """A user's function may never return. Waiting for a turn does not count."""
+        future: Future[Checked] = Future()
+        compute = functools.partial(self.reward.check, Prompt(task, ()), answer)
+        with self._turns:
             threading.Thread(target=settle, args=(future, compute), daemon=True).start()
             try:
                 return future.result(self.config.search.scorer_timeout)

@@ -2,17 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from reef_jax.agent.skills import Skill
-from reef_jax.core.fates import Fate
 from reef_jax.core.tool_format import arguments_of
 from reef_jax.harness_loop.traces import Trace
 from reef_jax.store.records import Record, Records
-
-PAGE = 256
-TAKEN = (Fate.REPORTED, Fate.SEARCHED, Fate.TRAINED, Fate.HELD_BACK)
+from reef_jax.store.reports import chats_of, waiting
 
 
 @dataclass
@@ -34,37 +31,12 @@ class Batch:
 def next_batch(records: Records, scenario: str, size: int) -> Batch:
     """The oldest request, and the oldest reports whose chats are all here."""
     batch = Batch()
-    for report in _waiting(records, scenario):
+    for report in waiting(records, scenario):
         if "request" in report.content:
             batch.request = batch.request or report
-        elif len(batch.graded) < size and (chats := _chats(records, report)):
+        elif len(batch.graded) < size and (chats := chats_of(records, report)):
             batch.graded.append((report, chats))
     return batch
-
-
-def _waiting(records: Records, scenario: str) -> Iterator[Record]:
-    after = 0
-    while page := records.with_fate(scenario, Fate.REPORTED, limit=PAGE, after=after):
-        yield from page
-        after = page[-1].number
-
-
-def _chats(records: Records, report: Record) -> list[Record]:
-    """Oldest first. Empty if the report must wait, or is of no use."""
-    found = [records.find(each, report.scenario) for each in set(report.content["references"])]
-    chats = sorted(filter(None, found), key=lambda chat: chat.number)
-    if len(chats) < len(found):
-        return []
-    others = (records.find(i, report.scenario) for i in records.explain(chats[-1])["reports"])
-    flaws = {
-        Fate.RECORDED: any(chat.kind != "inference" for chat in chats),
-        Fate.DELETED: not all(chat.content for chat in chats),
-        Fate.RETRY: any(o and o.number < report.number and o.fate in TAKEN for o in others),
-    }
-    if fate := next((fate for fate, holds in flaws.items() if holds), None):
-        records.advance(report.scenario, {report.id: (fate, {})})
-        return []
-    return chats
 
 
 def as_trace(report: Record, chats: Sequence[Record], skills: Mapping[str, Skill]) -> Trace:

@@ -15,7 +15,7 @@ from reef_jax.agent.episodes import Agent, Episode
 from reef_jax.agent.harness import Harness, read_harness
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError, UserError
-from reef_jax.core.records import Task
+from reef_jax.core.records import Checked, Task
 from reef_jax.core.seeds import Stream, seed_for
 from reef_jax.harness_loop.grading import Grader, starting_files
 from reef_jax.harness_loop.traces import Trace
@@ -88,7 +88,7 @@ class Runner:
             return Trace(task.question, score=score, feedback=feedback, **seen)
         return Trace(task.question, "", None, fault, end_reason="fault")
 
-    def _verify(self, task: Task, answer: str) -> float | None:
+    def _verify(self, task: Task, answer: str) -> Checked:
         try:
             return self.grader.verify(task, answer)
         except RunError as error:

@@ -7,6 +7,7 @@ reads only what followed a turn, which leaves the policy no way to steer it.
 
 import logging
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,10 +17,25 @@ from reef_jax.judging.turns import Exchange, Verdict
 
 logger = logging.getLogger(__name__)
 
-HEADING = "Each message below was sent in reply to an assistant's answer.\n\n"
-CASE = "Message: {}\nSatisfied:"
 YES, NO = " Yes", " No"
 LONGEST_MESSAGE = 600  # In characters. Of a longer one the judge reads the start and the end.
+
+
+class Wording(NamedTuple):
+    heading: str
+    case: str  # With {} for the text.
+
+    def of(self, text: str) -> str:
+        """On one line, so that a text cannot add an example of its own."""
+        line, half = " ".join(text.split()), LONGEST_MESSAGE // 2
+        return self.case.format(
+            line if len(line) <= LONGEST_MESSAGE else f"{line[:half]} … {line[-half:]}"
+        )
+
+
+REACTIONS = Wording(
+    "Each message below was sent in reply to an assistant's answer.", "Message: {}\nSatisfied:"
+)
 
 
 class LabelJudge:
@@ -30,21 +46,22 @@ class LabelJudge:
         examples: Sequence[Example],
         shown: int,
         margin: float,
+        wording: Wording = REACTIONS,
     ) -> None:
         """The first `shown` examples go in the prompt, and the others calibrate.
 
         Scores are scaled to put the two labels' means at 1 and -1; within `margin` of 0 is neutral.
         """
         self._scorer, self._encode, self._margin = scorer, encode, margin
-        held = examples[shown:]
+        self._wording, held = wording, examples[shown:]
         is_good = np.array([example.is_good for example in held])
-        cases = (_case(e.text) + (YES if e.is_good else NO) for e in examples[:shown])
-        self._preamble = HEADING + "".join(f"{case}\n\n" for case in cases)
+        cases = (wording.of(e.text) + (YES if e.is_good else NO) for e in examples[:shown])
+        self._preamble = "".join(f"{part}\n\n" for part in (wording.heading, *cases))
         # The last token may merge with the text that follows it.
         self._prefix = encode(self._preamble.rstrip())[:-1]
-        asked = len(encode(_case("")))
+        asked = len(encode(wording.of("")))
         self._lead, self._labels = _first_difference(
-            *(encode(_case("") + x)[asked:] for x in (YES, NO))
+            *(encode(wording.of("") + x)[asked:] for x in (YES, NO))
         )
         logits = self._log_odds([example.text for example in held])
         good, bad = logits[is_good].mean(), logits[~is_good].mean()
@@ -55,9 +72,12 @@ class LabelJudge:
             logger.warning("It ranks them wrongly, so nothing will be learned. See judge.examples.")
 
     def __call__(self, exchanges: Sequence[Exchange]) -> list[Verdict]:
+        return self.verdicts([exchange.next_state["content"] for exchange in exchanges])
+
+    def verdicts(self, texts: Sequence[str]) -> list[Verdict]:
         if not self._scale > 0:
-            return [Verdict(None, note="it ranks its own examples wrongly")] * len(exchanges)
-        logits = self._log_odds([exchange.next_state["content"] for exchange in exchanges])
+            return [Verdict(None, note="it ranks its own examples wrongly")] * len(texts)
+        logits = self._log_odds(texts)
         return [
             Verdict(float(np.sign(score) * (abs(score) > self._margin)), note=f"score {score:.2f}")
             if np.isfinite(score)
@@ -68,16 +88,10 @@ class LabelJudge:
     def _log_odds(self, texts: Sequence[str]) -> np.ndarray:
         queries = []
         for text in texts:
-            case = self._encode(self._preamble + _case(text))[len(self._prefix) :]
+            case = self._encode(self._preamble + self._wording.of(text))[len(self._prefix) :]
             tokens = (*case, *self._lead, self._labels[0])
             queries.append(Query(self._prefix, tokens, ids=np.array(self._labels), last_only=True))
         return np.array([np.subtract(*scores.at_ids[0]) for scores in self._scorer(queries)])
-
-
-def _case(text: str) -> str:
-    """On one line, so that a message cannot add an example of its own."""
-    line, half = " ".join(text.split()), LONGEST_MESSAGE // 2
-    return CASE.format(line if len(line) <= LONGEST_MESSAGE else f"{line[:half]} … {line[-half:]}")
 
 
 def _first_difference(

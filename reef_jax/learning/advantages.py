@@ -6,6 +6,8 @@ import numpy as np
 
 STD_EPSILON = 1e-6
 
+Advantage = float | Sequence[float] | None  # For a reply, or for each token. None trains nothing.
+
 
 def has_spread(rewards: Sequence[float | None]) -> bool:
     return len({reward for reward in rewards if reward is not None}) > 1
@@ -24,8 +26,94 @@ def group_advantages(rewards: Sequence[float | None], *, normalize_std: bool) ->
     return centred / (scored.std(ddof=1) + STD_EPSILON) if normalize_std else centred
 
 
+def outcome_advantages(rewards: Sequence[float | None], normalize_std: bool) -> list[Advantage]:
+    found = group_advantages(rewards, normalize_std=normalize_std).tolist()
+    return [None if reward is None else each for reward, each in zip(rewards, found, strict=True)]
+
+
 def overlong_penalty(length: int, *, max_len: int, buffer: int, factor: float) -> float:
     """Falls from 0 to -factor over the last `buffer` tokens (DAPO, arXiv:2503.14476)."""
     if buffer == 0:
         return 0.0
     return -factor * float(np.clip((length - (max_len - buffer)) / buffer, 0, 1))
+
+
+def gae(
+    values: np.ndarray, mask: np.ndarray, reward: float, *, gamma: float, lam: float
+) -> np.ndarray:
+    """Over the action tokens alone: an observation gets 0 and uses no discount (SAO)."""
+    advantages, next_value, running = np.zeros(len(values)), None, 0.0
+    for at in np.flatnonzero(mask)[::-1]:
+        target = reward if next_value is None else gamma * next_value
+        running = target - values[at] + gamma * lam * running
+        advantages[at], next_value = running, values[at]
+    return advantages
+
+
+def length_lambda(length: int, alpha: float) -> float:
+    """A longer reply looks further ahead, so that its reward still reaches its first token."""
+    return float(np.clip(1 - 1 / (alpha * length), 0, 1)) if length else 0.0
+
+
+def process_advantages(
+    step_rewards: Sequence[Sequence[float]], step_ends: Sequence[Sequence[int]], width: int
+) -> np.ndarray:
+    """Standardised over all of a group's steps; a token gets the sum from its own step on."""
+    pooled = iter(group_advantages([r for each in step_rewards for r in each], normalize_std=True))
+    advantages = np.zeros((len(step_rewards), width))
+    for row, ends in zip(advantages, step_ends, strict=True):
+        for end in ends:
+            row[: end + 1] += next(pooled)
+    return advantages
+
+
+def stepwise_advantages(
+    step_rewards: Sequence[Sequence[float]],
+    outcomes: Sequence[float],
+    step_ends: Sequence[Sequence[int]],
+    width: int,
+) -> np.ndarray:
+    """Step j plus its outcome, standardised among the replies that have a step j (OpenClaw-RL)."""
+    advantages = np.zeros((len(step_rewards), width))
+    for step in range(max(map(len, step_rewards), default=0)):
+        members = [at for at, rewards in enumerate(step_rewards) if step < len(rewards)]
+        values = np.array([step_rewards[at][step] + outcomes[at] for at in members], np.float64)
+        if len(members) > 1:
+            values = (
+                (values - values.mean()) / (values.std() + STD_EPSILON) * (values.var() > 1e-12)
+            )
+        for at, value in zip(members, values, strict=True):
+            start = step_ends[at][step - 1] + 1 if step else 0
+            advantages[at, start : step_ends[at][step] + 1] = value
+    return advantages
+
+
+def entropic_beta(rewards: Sequence[float]) -> float:
+    """The tilt at which softmax(beta * r) is ln 2 from uniform, or the cap if none is."""
+    gaps = np.array(rewards, np.float64) - max(rewards)
+
+    def is_short(beta: float) -> bool:
+        log_q = beta * gaps - np.log(np.exp(beta * gaps).sum())
+        return np.sum(np.exp(log_q) * (log_q + np.log(len(gaps)))) < np.log(2)
+
+    low, high = 0.0, 1.0
+    while high < 1e6 and is_short(high):
+        high *= 2
+    for _ in range(0 if is_short(high) else 60):
+        middle = (low + high) / 2
+        low, high = (middle, high) if is_short(middle) else (low, middle)
+    return high
+
+
+def entropic_advantages(rewards: Sequence[float], beta: float) -> np.ndarray:
+    """A leave-one-out estimate for the gradient of log E[exp(beta * r)] (arXiv:2601.16175)."""
+    tilted = np.exp(beta * (np.array(rewards, np.float64) - max(rewards)))
+    return tilted / ((tilted.sum() - tilted) / (len(tilted) - 1) + 1e-12) - 1
+
+
+def with_centred_kl(
+    advantages: Sequence[float], gaps: Sequence[np.ndarray], kl_coef: float
+) -> tuple[list[np.ndarray], float]:
+    """Per token, from each trained token's log-prob less the reference's; and those gaps' mean."""
+    mean = float(np.concatenate(gaps).mean()) if any(map(len, gaps)) else 0.0
+    return [a + kl_coef * (mean - gap) for a, gap in zip(advantages, gaps, strict=True)], mean

@@ -71,7 +71,7 @@ def pack(
     samples: Sequence[Sample], packing: Packing, aggregation: str, *, norm: int
 ) -> list[Microbatch]:
     """Microbatches of one shape, on the host. There are none if no token is trained."""
-    counts = np.array([np.broadcast_to(s.loss_mask, len(s.token_ids)).sum() for s in samples])
+    counts = np.array([sum(s.mask) for s in samples])
     groups: dict[tuple, _Block] = defaultdict(list)
     weights = sample_weights(counts, aggregation, norm=norm)
     for owner, (sample, weight) in enumerate(zip(samples, weights, strict=True)):

@@ -120,9 +120,10 @@ class Learner:
         if batch.topk_advantages is not None:
             loss += topk_loss(scored.at_ids, batch.topk_advantages, batch.loss_weights)
         gap = log_ratio(old_logp, batch.behaviour_logp)
+        sums |= {"tokens": batch.loss_mask.sum(), "entropy": scored.entropy.sum()}
+        if self._settings.ratio == "likelihood":  # Nothing was sampled.
+            return loss, sums
         return loss, sums | {
-            "tokens": batch.loss_mask.sum(),
-            "entropy": scored.entropy.sum(),
             "logp_gap/mean": jnp.sum(jnp.abs(gap), where=batch.loss_mask),
             "logp_gap/ratio": jnp.sum(jnp.exp(gap), where=batch.loss_mask),
         }

@@ -45,17 +45,27 @@ def policy_loss(
     def masked(values: PerToken) -> PerToken:
         return jnp.where(mask, values, 0.0)
 
-    logp, old_logp = masked(logp), masked(old_logp)
-    if settings.ratio == "seq_clip":
-        ratio = sequence_ratio(logp, old_logp, mask, segments)
-    else:
-        ratio = jnp.exp(log_ratio(logp, old_logp))
-    loss, is_clipped = clipped_surrogate(
-        ratio, masked(advantages), settings.clip_low, settings.clip_high
-    )
+    logp, old_logp, behaviour_logp = masked(logp), masked(old_logp), masked(behaviour_logp)
+    advantages, window = masked(advantages), (settings.clip_low, settings.clip_high)
+    is_clipped = jnp.zeros_like(mask)
+    match settings.ratio:
+        case "clip":
+            loss, is_clipped = clipped_surrogate(
+                jnp.exp(log_ratio(logp, old_logp)), advantages, *window
+            )
+        case "seq_clip":
+            ratio = sequence_ratio(logp, old_logp, mask, segments)
+            loss, is_clipped = clipped_surrogate(ratio, advantages, *window)
+        case "window":
+            kept = windowed_ratio(logp, behaviour_logp, *window)
+            loss, is_clipped = -kept * advantages * logp, kept == 0
+        case "none":
+            loss = -jnp.exp(log_ratio(logp, behaviour_logp)) * advantages
+        case "likelihood":
+            loss = -advantages * logp
     sums = {"clip_fraction": jnp.sum(is_clipped & mask)}
     if settings.tis_cap:
-        loss *= tis_weights(old_logp, masked(behaviour_logp), cap=settings.tis_cap)
+        loss *= tis_weights(old_logp, behaviour_logp, cap=settings.tis_cap)
     if ref_logp is not None:
         kl = k3_kl(logp, masked(ref_logp))
         loss += settings.kl_coef * kl
@@ -89,6 +99,12 @@ def clipped_surrogate(
     """max(-A·r, -A·clip(r)), and where the clipped side won, which leaves no gradient."""
     plain, clipped = -advantages * ratio, -advantages * jnp.clip(ratio, 1 - low, 1 + high)
     return jnp.where(clipped > plain, clipped, plain), clipped > plain
+
+
+def windowed_ratio(logp: PerToken, behaviour_logp: PerToken, low: float, high: float) -> PerToken:
+    """0 outside the window, whatever the advantage's sign (SAO, arXiv:2607.07508)."""
+    ratio = jax.lax.stop_gradient(jnp.exp(log_ratio(logp, behaviour_logp)))
+    return jnp.where((ratio > 1 - low) & (ratio < 1 + high), ratio, 0.0)
 
 
 def topk_loss(

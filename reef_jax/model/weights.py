@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -59,19 +59,25 @@ def check_base_tensors(policy: Policy, stored: TensorFolder) -> None:
 
 
 def load_weights(policy: Policy, stored: TensorFolder, names: Iterable[str], dtype: Any) -> Weights:
+    like = {
+        n: jax.ShapeDtypeStruct(policy.tensors[n].shape, dtype, sharding=_sharding(policy, n))
+        for n in names
+    }
+    return load_like(like, stored)
+
+
+def load_like(like: Mapping[str, Any], stored: TensorFolder) -> Weights:
     """Reads each shard straight from the file, so no host holds the whole model."""
 
     def read(name: str, index: Any) -> np.ndarray:
         part = (
             stored.read(name, index[::-1]).T if _is_transposed(name) else stored.read(name, index)
         )
-        return np.ascontiguousarray(part).astype(dtype, copy=False)
+        return np.ascontiguousarray(part).astype(like[name].dtype, copy=False)
 
     return {
-        name: jax.make_array_from_callback(
-            policy.tensors[name].shape, _sharding(policy, name), functools.partial(read, name)
-        )
-        for name in names
+        name: jax.make_array_from_callback(each.shape, each.sharding, functools.partial(read, name))
+        for name, each in like.items()
     }
 
 

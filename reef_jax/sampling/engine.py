@@ -27,14 +27,16 @@ class Engine:
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._compiled: set[Any] = set()
         self._has_work, self._is_closed = threading.Event(), False
+        self._closing = threading.Lock()
         self._thread = threading.Thread(target=self._work, name="device", daemon=True)
         self._thread.start()
         self.call(conversations.compile, first)
 
     def submit(self, job: Job) -> None:
-        if self._is_closed:
-            raise RunError("The engine has stopped.")
-        self._conversations.submit(job)
+        with self._closing:  # Or a job could arrive after the last were failed, and wait for ever.
+            if self._is_closed:
+                raise RunError("The engine has stopped.")
+            self._conversations.submit(job)
         self._has_work.set()
 
     def issue(self, program: Any, *arguments: Any) -> Any:
@@ -48,7 +50,8 @@ class Engine:
 
     def close(self) -> None:
         """Whoever uses `issue` or `call` must have stopped."""
-        self._is_closed = True
+        with self._closing:
+            self._is_closed = True
         self._has_work.set()
         self._thread.join()
 

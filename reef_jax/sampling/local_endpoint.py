@@ -14,8 +14,10 @@ from reef_jax.core.futures import then
 from reef_jax.core.records import Completion, Request, SamplingSettings
 from reef_jax.core.reply_format import ReplyFormat
 from reef_jax.core.seeds import Stream
+from reef_jax.model.policy import Policy, Weights
 from reef_jax.sampling.conversations import HeldWeights, Job
 from reef_jax.sampling.engine import Engine
+from reef_jax.sampling.programs import in_compute_type
 from reef_jax.sampling.replies import Reply
 
 COLDEST = 1e-5  # Below this, a temperature is greedy: dividing by it could overflow.
@@ -24,6 +26,7 @@ COLDEST = 1e-5  # Below this, a temperature is greedy: dividing by it could over
 @dataclass(frozen=True)
 class LocalEndpoint:
     engine: Engine
+    policy: Policy
     chat: Chat
     defaults: SamplingSettings
     context: int
@@ -41,6 +44,11 @@ class LocalEndpoint:
         reply = then(job.future, writer.finish)
         self.engine.submit(job)
         return reply
+
+    def holding(self, weights: Weights) -> "LocalEndpoint":
+        """The same engine, with other weights."""
+        held = HeldWeights(self.engine.call(in_compute_type, self.policy, weights))
+        return dataclasses.replace(self, held=held)
 
     def count_tokens(self, request: ChatRequest) -> int:
         # Clients count in order to learn that a conversation has outgrown the context.

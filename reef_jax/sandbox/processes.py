@@ -56,6 +56,12 @@ class Sandbox:
     def is_isolated(self) -> bool:
         return self.settings.isolation != "none"
 
+    @property
+    def workers(self) -> int:
+        return self.settings.parallel or len(
+            psutil.Process().cpu_affinity() if psutil.LINUX else range(os.cpu_count() or 1)
+        )
+
     def check(self) -> None:
         """Fails early if no code could run. There is never a silent way round it."""
         try:

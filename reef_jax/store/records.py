@@ -57,6 +57,11 @@ class Record:
     content: Json  # Empty once deleted.
     notes: Json  # What the recipe has found out, such as the reward.
 
+    @property
+    def oldest_version(self) -> int:
+        """A report is as old as the oldest chat that it grades."""
+        return self.notes.get("version", self.version)
+
 
 class Records:
     def __init__(self, path: Path) -> None:

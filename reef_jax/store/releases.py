@@ -92,6 +92,7 @@ class ReleaseHistory:
         evidence: Mapping[str, Any] | None = None,
         receipts: Sequence[str] = (),
         pending: bool = False,
+        companions: Mapping[str, ReleaseWeights] | None = None,
     ) -> Release:
         """Appends a new head, unless it is pending. The caller holds the run directory's lock."""
         number, head, files = len(self._manifests()), self.head(), dict(files or {})
@@ -108,6 +109,7 @@ class ReleaseHistory:
             version=head.version + 1 if head else 0,
             receipts=tuple(receipts),
             pending=pending,
+            companions=dict(companions or {}),
         )
         write_json(self._folder / f"{number:08d}.json", dataclasses.asdict(release))
         return release
@@ -118,23 +120,29 @@ class ReleaseHistory:
         if self.is_current(target):
             return target
         return self.publish(
-            operation, target.step, target.weights, files=target.files, evidence={"from": target.id}
+            operation,
+            target.step,
+            target.weights,
+            files=target.files,
+            evidence={"from": target.id},
+            companions=target.companions,
         )
 
     def _manifests(self) -> list[Path]:
         return sorted(self._folder.glob("[0-9]*.json"))
 
 
+def _weights(stored: Mapping[str, Any]) -> ReleaseWeights:
+    lora = stored["lora"]
+    adapter = lora and Lora(lora["rank"], lora["alpha"], tuple(lora["targets"]))
+    return ReleaseWeights(BaseModel(**stored["base"]), stored["tensors_hash"], adapter)
+
+
 def _parse(path: Path) -> Release:
     manifest = read_json(path)
     try:
-        weights = manifest["weights"]
-        lora = weights["lora"]
-        manifest["weights"] = ReleaseWeights(
-            BaseModel(**weights["base"]),
-            weights["tensors_hash"],
-            lora and Lora(lora["rank"], lora["alpha"], tuple(lora["targets"])),
-        )
+        manifest["weights"] = _weights(manifest["weights"])
+        manifest["companions"] = {k: _weights(v) for k, v in manifest.get("companions", {}).items()}
         manifest["receipts"] = tuple(manifest.get("receipts", ()))
         return Release(**manifest)
     except (KeyError, TypeError) as error:

@@ -44,6 +44,8 @@ class RunDirectory:
         self.files = self.path / "files"
         self.searches = self.path / "search"
         self.confirmations = self.path / "evaluations" / "sealed"
+        self.step_scorer_file = self.path / "evaluations" / "step_scorer.json"
+        self.episodes_file = self.path / "episodes.jsonl"
         self.records_file = self.path / "records.sqlite"
 
     @classmethod

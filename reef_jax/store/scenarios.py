@@ -33,6 +33,10 @@ class Scenario:
     def name(self) -> str:
         return self.history.scenario
 
+    @property
+    def next_step(self) -> int:
+        return self.last_training.step + 1 if self.last_training else 1
+
 
 class Scenarios:
     def __init__(
@@ -119,7 +123,10 @@ class Scenarios:
             for scenario in self.all():
                 newest = zip(range(keep), scenario.history.newest_first(), strict=False)
                 kept = [scenario.history.find("first"), scenario.head.release]
-                needed |= {r.weights.tensors_hash for r in (*kept, *(r for _, r in newest))}
+                for release in (*kept, *(r for _, r in newest)):
+                    needed |= {
+                        w.tensors_hash for w in (release.weights, *release.companions.values())
+                    }
             for folder in self._run.weights.glob("[0-9a-f]*"):
                 if folder.name not in needed:
                     # Renamed first, so that a crash cannot leave half of one under its hash.

@@ -8,6 +8,7 @@ from typing import Any
 
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Task
+from reef_jax.tasks.code.suites import with_signature
 
 Row = tuple[str, Mapping[str, Any]]  # Where it was read, and its values.
 
@@ -40,6 +41,10 @@ class Columns:
         if all(_is_empty(value) for value in row.values()):
             return None
         question = _one_value(origin, row, self.question_names, "question")
+        if "test_list" in row:  # MBPP.
+            question = with_signature(
+                question or _one_value(origin, row, ("text",), "question"), row
+            )
         if not question:
             raise UserError(
                 f"{origin}: no question. It is read from {' or '.join(self.question_names)}, or "

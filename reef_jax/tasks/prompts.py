@@ -15,7 +15,7 @@ from reef_jax.core.seeds import Stream
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T", Prompt, Task)
+T = TypeVar("T")
 
 
 def conversation(question: str, system_prompt: str) -> list[Message]:

@@ -1,35 +1,48 @@
 """The reward that `config.reward` names: a built-in verifier or the user's `module:function`."""
 
+import functools
 import hashlib
-import importlib
-import inspect
 import math
 import re
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
+
+from ml_collections import ConfigDict
 
 from reef_jax.core import user_code
 from reef_jax.core.chat import REASONING_START
-from reef_jax.core.errors import UserError, suggestion
-from reef_jax.core.records import Prompt, Task
+from reef_jax.core.config import with_defaults
+from reef_jax.core.errors import RunError, UserError, suggestion
+from reef_jax.core.records import Checked, Prompt, Task
+from reef_jax.sandbox.processes import Sandbox
 from reef_jax.tasks import math_answers
+from reef_jax.tasks.code.checker import Tested, run_tests
+from reef_jax.tasks.code.suites import suite_of
 from reef_jax.tasks.symbolic import SymbolicChecker
 
-BUILT_IN = ("math", "math_verify", "random")
+BUILT_IN = ("math", "math_verify", "code", "code_partial", "random")
 STATED_EXPRESSION = re.compile(r"(?i:answer)(?: is:?|:)[\s*]{0,4}(.{1,300}?)\**\.?[ ]*$", re.M)
 PROSE = re.compile(r"(?<![\\{a-z])[a-z]{2,} [a-z]{2,} [a-z]{2,}", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reward:
     name: str
     function: Callable[[Task, str], Any]
     can_read_gold: Callable[[str], bool] = lambda gold: True
+    check_task: Callable[[Task], object] = lambda task: None
+    workers: int = 1  # A user's function need not be safe for threads.
+
+    def __post_init__(self) -> None:
+        self._turns = threading.Semaphore(self.workers)
 
     def check_golds(self, tasks: Sequence[Task]) -> None:
         """An unreadable gold answer would score 0 for ever, so it is refused as the data loads."""
+        for task in tasks:
+            self.check_task(task)
         unreadable = [task for task in tasks if not self.can_read_gold(task.answer)]
         if unreadable:
             first, others = unreadable[0], len(unreadable) - 1
@@ -41,9 +54,19 @@ class Reward:
             )
 
     def __call__(self, prompt: Prompt, text: str) -> float | None:
-        """None means unscored. A function that fails or returns NaN stops the run."""
+        return self.check(prompt, text).score
+
+    def of_all(self, prompts: Sequence[Prompt], texts: Sequence[str]) -> list[float | None]:
+        if self.workers == 1:
+            return list(map(self, prompts, texts))
+        with ThreadPoolExecutor(self.workers, "reward") as pool:
+            return list(pool.map(self, prompts, texts))
+
+    def check(self, prompt: Prompt, text: str) -> Checked:
+        """A function that fails or returns NaN stops the run."""
         try:
-            value = self.function(prompt.task, as_scored(prompt, text))
+            with self._turns:
+                value = self.function(prompt.task, as_scored(prompt, text))
         except (Exception, SystemExit) as error:
             if self.name in BUILT_IN:
                 raise
@@ -51,12 +74,14 @@ class Reward:
                 f"reward={self.name} failed on {prompt.task.origin} with the reply {text!r:.80}: "
                 f"{user_code.describe_failure(error)}"
             ) from error
+        if isinstance(value, Checked):
+            return value
         if value is not None and not _is_finite_number(value):
             raise UserError(
                 f"reward={self.name} returned {value!r:.80} for {prompt.task.origin}. Return a "
                 "finite number, or None to leave a reply unscored."
             )
-        return None if value is None else float(value)
+        return Checked(None if value is None else float(value))
 
 
 def _is_finite_number(value: Any) -> bool:
@@ -110,7 +135,28 @@ def _symbolic_reward() -> Reward:
     return Reward("math_verify", score, can_read)
 
 
-def load_reward(name: str) -> Reward:
+def _code_reward(name: str, sandbox: Sandbox) -> Reward:
+    sandbox.check()
+    # A group often repeats a program, and an episode ends on the one that it has just tested.
+    tested: Callable[..., Tested] = functools.lru_cache(4096)(functools.partial(run_tests, sandbox))
+
+    def score(task: Task, response: str) -> Checked:
+        suite = suite_of(task)
+        try:
+            passed, total, failure = tested(
+                suite, suite.program(math_answers.visible_text(response))
+            )
+        except RunError as error:
+            raise RunError(f"{task.origin}: {error}") from error
+        share = passed / total if name == "code_partial" else float(passed == total)
+        return Checked(share, f"{passed} of {total} tests passed. {failure}".strip())
+
+    return Reward(name, score, check_task=suite_of, workers=sandbox.workers)
+
+
+def load_reward(name: str, sandbox: ConfigDict | None = None) -> Reward:
+    if name in ("code", "code_partial"):
+        return _code_reward(name, Sandbox(sandbox or with_defaults({}).sandbox))
     if name == "math":
         return Reward(name, math_reward, lambda gold: math_answers.read_gold(gold) is not None)
     if name == "math_verify":
@@ -122,28 +168,4 @@ def load_reward(name: str) -> Reward:
             f"reward={name} is not one of {', '.join(BUILT_IN)}, nor module:function."
             f"{suggestion(name, BUILT_IN)}"
         )
-    return Reward(name, _user_function(name))
-
-
-def _user_function(name: str) -> Callable[[Task, str], Any]:
-    source, _, attribute = name.rpartition(":")
-    user_code.search_for_modules_in(Path.cwd())
-    try:
-        is_file = source.endswith(".py")
-        module = user_code.import_file(Path(source)) if is_file else importlib.import_module(source)
-    except Exception as error:
-        raise UserError(
-            f"Cannot import reward={name}: {user_code.describe_failure(error)}. Modules are sought "
-            "on the Python path, beside the config file and in the working directory."
-        ) from error
-    function = getattr(module, attribute, None)
-    if not callable(function):
-        raise UserError(
-            f"reward={name}: {source} has no function {attribute}."
-            f"{suggestion(attribute, dir(module))}"
-        )
-    try:
-        inspect.signature(function).bind("task", "response_text")
-    except TypeError as error:
-        raise UserError(f"reward={name} must take (task, response_text): {error}.") from error
-    return function
+    return Reward(name, user_code.load_function("reward", name, ("task", "response_text")))

@@ -4,9 +4,10 @@
 at types and cannot say on which line a file went wrong.
 """
 
+import functools
 import glob
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from reef_jax.core.errors import UserError, suggestion
 from reef_jax.core.records import Task
 from reef_jax.core.text_files import read_json_objects, read_text
 from reef_jax.tasks import word_problems
+from reef_jax.tasks.code import generated as code_problems
 from reef_jax.tasks.columns import Columns, Row, plain_name
 from reef_jax.tasks.tables import read_table
 
@@ -23,6 +25,10 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 GENERATED_TASKS = 4096
+GENERATORS: dict[str, Callable[[str, int], list[Task]]] = {
+    **{name: functools.partial(word_problems.generate, name) for name in word_problems.GENERATORS},
+    code_problems.NAME: code_problems.generate,
+}
 
 
 @dataclass(frozen=True)
@@ -38,15 +44,15 @@ class Source:
 
     @property
     def is_file(self) -> bool:
-        is_generator = self.name in word_problems.GENERATORS
+        is_generator = self.name in GENERATORS
         return not is_generator and self.path.exists() and not self.path.is_dir()
 
 
 def read_tasks(source: Source, limit: int = 0) -> list[Task]:
     """The source's tasks in order; only the first `limit`, unless that is 0."""
-    if source.name in word_problems.GENERATORS:
+    if source.name in GENERATORS:
         split = "train" if source.split == "train" else "eval"
-        return word_problems.generate(source.name, split, limit or GENERATED_TASKS)
+        return GENERATORS[source.name](split, limit or GENERATED_TASKS)
     rows = _file_rows(source) if source.is_file or source.name == "-" else _data_set_rows(source)
     tasks = [task for origin, row in rows if (task := source.columns.task(origin, row))]
     if not tasks:
@@ -112,7 +118,7 @@ def _data_set_rows(source: Source) -> Iterable[Row]:
     elif path.suffix.lower() in SUFFIXES or not HUB_ID.fullmatch(name):
         raise UserError(
             f"{name!r} is not a file, a folder, a hub id such as openai/gsm8k, or a generator "
-            f"({', '.join(word_problems.GENERATORS)}).{suggestion(name, word_problems.GENERATORS)}"
+            f"({', '.join(GENERATORS)}).{suggestion(name, GENERATORS)}"
         )
     datasets = _import_datasets()
     try:

@@ -33,18 +33,18 @@ def load_held_out(data: ConfigDict) -> list[Task]:
 
 def set_aside(tasks: Sequence[Task], most: int) -> Splits:
     """Holds out up to half of the distinct questions, chosen by hash."""
-    distinct = {_identity(task): task for task in tasks}
+    distinct = {identity(task): task for task in tasks}
     chosen = sorted(distinct)[: min(most, max(1, len(distinct) // 2))]
     taken = set(chosen)
-    rest = [task for task in tasks if _identity(task) not in taken]
-    return Splits(rest, [distinct[identity] for identity in chosen])
+    rest = [task for task in tasks if identity(task) not in taken]
+    return Splits(rest, [distinct[key] for key in chosen])
 
 
 def load_splits(data: ConfigDict) -> Splits:
     train = read_tasks(_source(data, data.train, data.train_split), data.train_size)
     held_out = load_held_out(data) if data.eval_size else []
-    taken = set(map(_identity, held_out))
-    unseen = [task for task in train if _identity(task) not in taken]
+    taken = set(map(identity, held_out))
+    unseen = [task for task in train if identity(task) not in taken]
     if not unseen:
         raise UserError(
             f"{data.train} does not have enough distinct questions to keep some for evaluation and "
@@ -64,7 +64,7 @@ def _source(data: ConfigDict, name: str, split: str) -> Source:
     return Source(name, split, data.subset, Columns(data.question_column, data.answer_column))
 
 
-def _identity(task: Task) -> bytes:
+def identity(task: Task) -> bytes:
     return hashlib.sha256(" ".join(task.question.casefold().split()).encode()).digest()
 
 

@@ -5,6 +5,7 @@ problem under other names.
 """
 
 import hashlib
+import operator as arithmetic
 import random
 from typing import NamedTuple
 
@@ -41,19 +42,30 @@ CHANGES = {
     "/": ("{name} splits the {things} into {n} equal piles and keeps one pile.",),
 }
 
+OPERATIONS = {
+    "+": arithmetic.add,
+    "-": arithmetic.sub,
+    "*": arithmetic.mul,
+    "/": arithmetic.floordiv,
+}
+
 Calculation = tuple[int, tuple[tuple[str, int], ...]]
 
 
 def generate(name: str, split: str, count: int) -> list[Task]:
     """The first `count` distinct problems of a split, or as many as the generator can find."""
+    return [task for task, _ in with_calculations(name, split, count)]
+
+
+def with_calculations(name: str, split: str, count: int) -> list[tuple[Task, Calculation]]:
     draws = random.Random(f"{name} {split}")
-    tasks: dict[str, Task] = {}
+    tasks: dict[str, tuple[Task, Calculation]] = {}
     for _ in range(200 * count):
         calculation, answer = _calculation(GENERATORS[name], draws)
         if _is_held_out(calculation) == (split == "eval"):
             question = _wording(calculation, draws)
             origin = f"{name}, {split} problem {len(tasks) + 1}"
-            tasks.setdefault(question, Task(question, str(answer), origin=origin))
+            tasks.setdefault(question, (Task(question, str(answer), origin=origin), calculation))
         if len(tasks) == count:
             break
     return list(tasks.values())
@@ -72,7 +84,7 @@ def _calculation(difficulty: Difficulty, draws: random.Random) -> tuple[Calculat
         }
         operator = draws.choice([operator for operator in "+++---*/" if operands[operator]])
         n = draws.choice(operands[operator])
-        total = {"+": total + n, "-": total - n, "*": total * n, "/": total // n}[operator]
+        total = OPERATIONS[operator](total, n)
         changes.append((operator, n))
     return (start, tuple(changes)), total
 

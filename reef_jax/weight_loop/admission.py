@@ -1,7 +1,7 @@
 """Puts an update before the gate: it and the baseline answer the held-out tasks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ml_collections import ConfigDict
 
@@ -22,10 +22,11 @@ class Admission:
     open_endpoint: Callable[[ReleaseWeights], Endpoint]
     _baselines: dict[str, tuple[ReleaseWeights, TaskScores]] = field(default_factory=dict)
 
-    def __call__(self, scenario: Scenario, candidate: Endpoint) -> Decision:
+    def __call__(self, scenario: Scenario, candidate: Endpoint | None) -> Decision:
+        """None stands for unchanged weights, which have nothing to prove."""
         gate = Gate.from_config(self.config.gate, auto="always")
-        if gate.policy == "always":
-            return gate([], [])
+        if candidate is None or gate.policy == "always":
+            return replace(gate, policy="always")([], [])
         baseline = [] if gate.policy == "floor" else self._baseline(scenario)
         return gate(self._scores(candidate), baseline)
 

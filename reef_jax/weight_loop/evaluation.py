@@ -12,7 +12,7 @@ from reef_jax.core.seeds import Stream
 from reef_jax.core.statistics import paired_interval, pass_at_k, wilson_interval
 from reef_jax.model.policy import Weights
 from reef_jax.tasks.math_answers import mentions_number, read_gold
-from reef_jax.weight_loop.rollouts import Group, Rollouts, sampling_settings
+from reef_jax.weight_loop.rollouts import DrawGroups, Group, sampling_settings
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def compare(before: Evaluation, after: Evaluation) -> dict[str, Any]:
 class Evaluator:
     config: ConfigDict
     prompts: Sequence[Prompt]
-    rollouts: Rollouts
+    rollouts: DrawGroups
 
     def __call__(self, weights: Weights) -> Evaluation:
         """Every call uses the same random numbers, so a difference is due to the weights."""

@@ -6,32 +6,28 @@ file and of `learning.losses`.
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from reef_jax.core.records import Completion, Metrics, Prompt, Sample
+from reef_jax.core.records import Completion, Prompt, Sample
 from reef_jax.core.seeds import Stream
-from reef_jax.learning.advantages import group_advantages, has_spread, overlong_penalty
+from reef_jax.learning.advantages import Advantage, has_spread, outcome_advantages, overlong_penalty
 from reef_jax.model.policy import Weights
 from reef_jax.tasks.prompts import deal
-from reef_jax.weight_loop.rollouts import Group, Rollouts, sampling_settings
-
-
-class Gathered(NamedTuple):
-    samples: list[Sample]
-    groups: list[Group]  # All that were sampled, trained on or not.
-    cursor: int  # Prompts dealt since the run began.
-    metrics: Metrics
+from reef_jax.weight_loop.process.steps import Process
+from reef_jax.weight_loop.recipe import Gathered, Recipe
+from reef_jax.weight_loop.rollouts import DrawGroups, Group, describe, sampling_settings
 
 
 @dataclass(frozen=True)
-class Grpo:
+class Grpo(Recipe):
     config: ConfigDict
     prompts: Sequence[Prompt]
-    rollouts: Rollouts
+    rollouts: DrawGroups
+    process: Process | None = None
 
     def gather(self, weights: Weights, cursor: int) -> Gathered:
         """A function of the weights and the cursor alone, which is what makes a resume exact."""
@@ -51,34 +47,33 @@ class Grpo:
                 break
         kept = kept[: rollout.prompts]
         shuffler = np.random.default_rng([seed, Stream.REWARD_SHUFFLE, cursor])
-        samples = [s for at, group in enumerate(kept) for s in self._samples(at, group, shuffler)]
-        metrics = _describe(sampled, time.perf_counter() - started)
+        metrics = describe(sampled, time.perf_counter() - started)
         metrics["groups/shortfall"] = rollout.prompts - len(kept)
+        rewards = [self._rewards(group, shuffler) for group in kept]
+        if self.process:
+            advantages, drift = self.process.advantages(kept, rewards)
+            metrics |= drift
+        else:
+            advantages = [outcome_advantages(own, rollout.normalize_std) for own in rewards]
+        samples = [s for at, own in enumerate(advantages) for s in self._samples(at, kept[at], own)]
         return Gathered(samples, sampled, cursor, metrics)
 
-    def _samples(self, number: int, group: Group, shuffler: np.random.Generator) -> list[Sample]:
-        rollout = self.config.rollout
+    def _rewards(self, group: Group, shuffler: np.random.Generator) -> list[float | None]:
         rewards = list(map(self._shaped, group.rewards, group.completions))
-        if rollout.shuffle_rewards:
-            scored = [reward for reward in rewards if reward is not None]
-            shuffled = iter(shuffler.permutation(scored).tolist())
-            rewards = [None if reward is None else next(shuffled) for reward in rewards]
-        advantages = group_advantages(rewards, normalize_std=rollout.normalize_std)
-        return [
-            Sample(
-                group=number,
-                prompt_ids=group.prompt.ids,
-                token_ids=completion.token_ids,
-                behaviour_logp=completion.logprobs,
-                temperature=self.config.sampling.temperature,
-                advantage=advantage,
-                loss_mask=reward is not None
-                and not (rollout.mask_truncated and completion.finish_reason == "length"),
+        if not self.config.rollout.shuffle_rewards:
+            return rewards
+        shuffled = iter(shuffler.permutation([r for r in rewards if r is not None]).tolist())
+        return [None if reward is None else next(shuffled) for reward in rewards]
+
+    def _samples(self, number: int, group: Group, advantages: Sequence[Advantage]) -> list[Sample]:
+        replies, samples = group.samples(self.config.sampling.temperature), list[Sample]()
+        for reply, pieces, advantage in zip(group.completions, replies, advantages, strict=True):
+            is_masked = self.config.rollout.mask_truncated and reply.finish_reason == "length"
+            mask: dict[str, Any] = {"loss_mask": False} if is_masked or advantage is None else {}
+            samples += (
+                replace(p, group=number, advantage=advantage or 0.0, **mask) for p in pieces
             )
-            for completion, reward, advantage in zip(
-                group.completions, rewards, advantages, strict=True
-            )
-        ]
+        return samples
 
     def _shaped(self, reward: float | None, completion: Completion) -> float | None:
         penalty = overlong_penalty(
@@ -88,21 +83,3 @@ class Grpo:
             factor=self.config.rollout.overlong_factor,
         )
         return None if reward is None else reward + penalty
-
-
-def _describe(groups: list[Group], seconds: float) -> Metrics:
-    """Rewards are the verifier's, before any shaping or shuffling."""
-    completions = [completion for group in groups for completion in group.completions]
-    scored = [reward for group in groups for reward in group.rewards if reward is not None]
-    lengths = [len(completion.token_ids) for completion in completions]
-    rewards = {"reward/mean": np.mean(scored), "reward/std": np.std(scored)} if scored else {}
-    metrics: dict[str, Any] = rewards | {
-        "reward/unscored": len(completions) - len(scored),
-        "length/mean": np.mean(lengths),
-        "length/truncated": np.mean([c.finish_reason == "length" for c in completions]),
-        "groups/no_spread": np.mean([not has_spread(group.rewards) for group in groups]),
-        "tokens/sampled": sum(lengths),
-        "time/sample": seconds,
-        "speed/sampled_tokens_per_s": sum(lengths) / seconds,
-    }
-    return {name: float(value) for name, value in metrics.items()}

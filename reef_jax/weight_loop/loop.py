@@ -25,8 +25,8 @@ from reef_jax.store.files import read_json, write_json
 from reef_jax.store.metrics import MetricsLog
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.weight_loop.evaluation import Evaluation, Evaluator, compare
-from reef_jax.weight_loop.grpo import Gathered, Grpo
 from reef_jax.weight_loop.publishing import Publisher
+from reef_jax.weight_loop.recipe import Gathered, Memory, Recipe
 from reef_jax.weight_loop.rollouts import Group
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ SHOWN_REPLIES = 4
 
 @dataclass
 class Progress:
-    """With the train state, all that a checkpoint holds."""
+    """With the train state and the recipe's memory, all that a checkpoint holds."""
 
     release: str  # The newest one that training made or took up.
     step: int = 0
@@ -46,13 +46,14 @@ class Progress:
 
 
 def take_step(
-    recipe: Grpo, learner: Learner, state: TrainState, cursor: int
+    recipe: Recipe, learner: Learner, state: TrainState, cursor: int
 ) -> tuple[TrainState, Gathered, Metrics]:
     """One whole step. `reef-jax bench` times this same function."""
     started = time.perf_counter()
     gathered = recipe.gather(learner.weights(state), cursor)
     sampled = time.perf_counter()
     state, learned = learner.update(state, gathered.samples)
+    recipe.note_updates(int(learned["updates/applied"]))
     ended = time.perf_counter()
     timing = {
         "time/update": ended - sampled,
@@ -67,15 +68,16 @@ class TrainingLoop:
         self,
         config: ConfigDict,
         run: RunDirectory,
-        recipe: Grpo,
+        recipe: Recipe,
         learner: Learner,
-        evaluator: Evaluator,
+        evaluator: Evaluator | None,
         publisher: Publisher,
         params: Weights,
     ) -> None:
         self._config, self._run, self._recipe = config, run, recipe
-        self._learner, self._evaluator, self._publisher = learner, evaluator, publisher
-        self._first = publisher.first(params)
+        self._learner, self._publisher = learner, publisher
+        self._evaluator = evaluator if evaluator and evaluator.prompts else None
+        self._first = publisher.first(params, recipe.companions())
         self._state, self._progress = learner.init(params), Progress(self._first.id)
 
     def run(self) -> dict[str, Any]:
@@ -83,16 +85,15 @@ class TrainingLoop:
         config, run = self._config, self._run
         with contextlib.closing(Checkpoints(run.checkpoints, keep=config.checkpoint.keep)) as saves:
             if (step := saves.latest_step()) is not None:
-                self._state, saved = saves.restore(step, self._state)
-                self._progress = Progress(**saved)
-                logger.info("Resuming after step %d.", step)
+                self._restore(saves, step)
             elif run.summary_file.exists() and read_json(run.summary_file)["steps"]:
                 raise UserError(
                     f"{run.path} holds a finished run whose checkpoints are gone, and starting "
                     "again would overwrite its metrics. Choose another --workdir."
                 )
             log = MetricsLog(run.metrics_file, run.tensorboard, resume_after=self._progress.step)
-            if self._progress.step == 0 and self._evaluator.prompts:
+            self._recipe.prepare(log.board)
+            if self._progress.step == 0 and self._evaluator:
                 logger.info("Scoring %d held-out tasks.", len(self._evaluator.prompts))
                 log.board.draw(0, self._evaluate())
             if self._progress.step < config.steps:
@@ -103,6 +104,19 @@ class TrainingLoop:
         write_json(run.summary_file, summary)
         return summary
 
+    def _save(self, saves: Checkpoints) -> None:
+        notes, arrays = self._recipe.remember()
+        progress = dataclasses.asdict(self._progress) | {"recipe": notes}
+        saves.save(self._progress.step, _together(self._state, arrays), progress)
+
+    def _restore(self, saves: Checkpoints, step: int) -> None:
+        logger.info("Resuming after step %d.", step)
+        like = self._recipe.remember().arrays
+        restored, saved = saves.restore(step, _together(self._state, like))
+        self._state, arrays = (restored, None) if like is None else restored
+        self._recipe.recall(Memory(saved.pop("recipe", {}), arrays))
+        self._progress = Progress(**saved)
+
     def _train(self, log: MetricsLog, saves: Checkpoints) -> None:
         config, progress = self._config, self._progress
 
@@ -111,26 +125,36 @@ class TrainingLoop:
 
         with tqdm(total=config.steps, initial=progress.step, unit="step", desc="Training") as bar:
             while progress.step < config.steps:
-                gathered, metrics = self._advance()
-                if self._evaluator.prompts and is_due(config.eval.every):
+                gathered, metrics = self._advance(saves)
+                if self._evaluator and is_due(config.eval.every):
                     metrics |= self._evaluate()
                 if is_due(config.release.every):
                     progress.release = self._publisher.publish(
-                        progress.step, self._state.params, metrics, after=progress.release
+                        progress.step,
+                        self._state.params,
+                        self._recipe.companions(),
+                        metrics,
+                        after=progress.release,
                     ).id
                 log.write_step(progress.step, metrics)
-                log.board.show_text(progress.step, "samples", _transcript(gathered.groups[0]))
+                if gathered.groups:
+                    log.board.show_text(progress.step, "samples", _transcript(gathered.groups[0]))
                 if is_due(config.checkpoint.every):
-                    saves.save(progress.step, self._state, dataclasses.asdict(progress))
+                    self._save(saves)
                 shown = {name: metrics.get(f"{name}/mean") for name in ("reward", "length")}
                 bar.set_postfix(shown, refresh=False)
                 bar.update()
 
-    def _advance(self) -> tuple[Gathered, Metrics]:
+    def _advance(self, saves: Checkpoints) -> tuple[Gathered, Metrics]:
         progress = self._progress
-        self._state, gathered, metrics = take_step(
-            self._recipe, self._learner, self._state, progress.cursor
-        )
+        try:
+            self._state, gathered, metrics = take_step(
+                self._recipe, self._learner, self._state, progress.cursor
+            )
+        except (RunError, UserError):  # A broken verifier or executor costs no finished step.
+            if progress.step > (saves.latest_step() or 0):
+                self._save(saves)
+            raise
         progress.step, progress.cursor = progress.step + 1, gathered.cursor
         progress.version += int(metrics["updates/applied"])
         if metrics["updates/applied"]:
@@ -153,6 +177,7 @@ class TrainingLoop:
             self._progress.release = release.id
 
     def _evaluate(self) -> Metrics:
+        assert self._evaluator
         evaluation = self._evaluator(self._learner.weights(self._state))
         write_json(self._run.evaluation_file(self._progress.step), {"tasks": evaluation.tasks})
         return evaluation.metrics()
@@ -160,7 +185,7 @@ class TrainingLoop:
     def _summary(self) -> dict[str, Any]:
         run, progress = self._run, self._progress
         scores = {"eval_size": 0, "eval_before": None, "eval_after": None}
-        if self._evaluator.prompts:
+        if self._evaluator:
             stored = (read_json(run.evaluation_file(step)) for step in (0, progress.step))
             scores = compare(*(Evaluation(**content) for content in stored))
         moved = audit(run.weights, self._first, run.releases().find(progress.release))
@@ -168,9 +193,14 @@ class TrainingLoop:
             "steps": progress.step,
             "updates": progress.version,
             **scores,
+            **self._recipe.summary(),
             "release": progress.release,
             **moved.summary(),
         }
+
+
+def _together(state: TrainState, arrays: Any) -> Any:
+    return state if arrays is None else (state, arrays)
 
 
 def _transcript(group: Group) -> str:

@@ -13,7 +13,6 @@ from reef_jax.core.faults import Faults
 from reef_jax.core.releases import Release
 from reef_jax.store.records import Record, Records
 from reef_jax.store.scenarios import Scenario, Scenarios
-from reef_jax.weight_loop.openclaw.triage import Triage
 from reef_jax.weight_loop.updates import Committer, Trainer
 
 logger = logging.getLogger(__name__)
@@ -25,30 +24,41 @@ class OnlineLoop:
     scenarios: Scenarios
     records: Records
     faults: Faults
-    triage: Triage
     trainer: Trainer
     committer: Committer
-    learns_from = "inference"
     _updating: str | None = None
+
+    def __post_init__(self) -> None:
+        self.teacher = self.trainer.teacher
+        self.learns_from = self.teacher.learns_from
 
     def close(self) -> None:
         with contextlib.suppress(Exception), self.faults.watching("Saving the optimiser"):
-            self.trainer.states.save_all()
+            self.trainer.save_all()
 
     def describe(self, scenario: str, counts: dict[str, int]) -> Json:
-        size = self.config.online.batch_size
+        size = self.teacher.batch_size
         is_ready = counts.get(Fate.QUEUED, 0) >= size
-        is_busy = is_ready or Fate.NEW in counts or Fate.AWAITING_JUDGE in counts
+        is_busy = (
+            is_ready
+            or self._has_reports(scenario, counts)
+            or Fate.NEW in counts
+            or Fate.AWAITING_JUDGE in counts
+        )
         is_idle = not is_busy and self._updating != scenario
         return {"batch_size": size, "batch_ready": is_ready, "idle": is_idle}
+
+    def _has_reports(self, scenario: str, counts: dict[str, int]) -> bool:
+        waiting = counts.get(Fate.REPORTED, 0) * (self.learns_from == "report")
+        return bool(waiting) and waiting > self.records.waiting_reports(scenario)
 
     def advance(self, scenario: Scenario, stop: threading.Event) -> bool:
         """An update is short, so it finishes even if the server is closing."""
         self.committer.catch_up()
-        self.triage.link(scenario.name)
+        self.teacher.link(scenario.name)
         head = scenario.head.release
         batch = self._fresh(head, Fate.QUEUED)
-        if len(batch) == self.config.online.batch_size:
+        if len(batch) == self.teacher.batch_size:
             self._updating = scenario.name
             try:
                 self._update(scenario, head, batch)
@@ -56,20 +66,20 @@ class OnlineLoop:
                 self._updating = None
             return True
         if turns := self._fresh(head, Fate.AWAITING_JUDGE):
-            self.triage.judge(scenario.name, turns)
+            self.teacher.judge(scenario.name, turns)
         return bool(turns)
 
     def _fresh(self, head: Release, fate: Fate) -> list[Record]:
         """Up to a batch of turns. Stale ones on the way are dropped, one by one."""
-        online = self.config.online
+        size, most = self.teacher.batch_size, self.teacher.max_staleness
         while True:
-            turns = self.records.with_fate(head.scenario, fate, limit=online.batch_size)
-            stale = [
-                turn.id for turn in turns if head.version - turn.version > online.max_staleness
-            ]
-            if not stale:
+            turns = self.records.with_fate(head.scenario, fate, limit=size)
+            stale = [turn.id for turn in turns if head.version - turn.oldest_version > most]
+            foreign = [turn.id for turn in turns if turn.kind != self.learns_from]
+            if not stale and not foreign:  # The recipe may have changed since they were stored.
                 return turns
-            self.records.advance(head.scenario, dict.fromkeys(stale, (Fate.STALE, {})))
+            fates = dict.fromkeys(stale, Fate.STALE) | dict.fromkeys(foreign, Fate.RECORDED)
+            self.records.advance(head.scenario, {turn: (fate, {}) for turn, fate in fates.items()})
 
     def _update(self, scenario: Scenario, head: Release, batch: list[Record]) -> None:
         try:
@@ -94,4 +104,4 @@ class OnlineLoop:
                 self.scenarios.remove_old_tensors(self.config.release.keep)
             if not release.pending:
                 with contextlib.suppress(Exception), self.faults.watching("Saving the optimiser"):
-                    self.trainer.states.put(release, candidate.state)
+                    self.trainer.keep(release, candidate)

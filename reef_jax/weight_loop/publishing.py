@@ -1,6 +1,7 @@
 """Connects a training run to its release history."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 
@@ -8,7 +9,7 @@ from reef_jax.checkpoints.release_tensors import open_trained, store_tensors
 from reef_jax.core.records import Metrics
 from reef_jax.core.releases import BaseModel, Release, ReleaseWeights
 from reef_jax.model.policy import Policy, Weights
-from reef_jax.model.weights import adapter_names, base_names, load_weights, stored_form
+from reef_jax.model.weights import adapter_names, base_names, load_like, load_weights, stored_form
 from reef_jax.store.run_directory import RunDirectory
 
 
@@ -17,24 +18,38 @@ class Publisher:
     run: RunDirectory
     policy: Policy
     base: BaseModel
+    frozen: Mapping[str, BaseModel] = field(default_factory=dict)  # A judge or an executor.
 
-    def first(self, params: Weights) -> Release:
+    def first(self, params: Weights, companions: Mapping[str, Weights]) -> Release:
         history = self.run.releases()
         if releases := history.all():
             return releases[0]
-        return history.publish("creation", 0, self.starting_weights(params))
+        return history.publish(
+            "creation", 0, self.starting_weights(params), companions=self.store_all(companions)
+        )
 
     def starting_weights(self, params: Weights) -> ReleaseWeights:
         """A new adapter is stored, but a base model is only named."""
         return self.store(params) if self.policy.settings.lora else ReleaseWeights(self.base)
 
-    def publish(self, step: int, params: Weights, evidence: Metrics, *, after: str) -> Release:
+    def publish(
+        self,
+        step: int,
+        params: Weights,
+        companions: Mapping[str, Weights],
+        evidence: Metrics,
+        *,
+        after: str,
+    ) -> Release:
         """A step that is taken again after a crash finds the release that it made before."""
-        weights = self.store(params)
+        weights, others = self.store(params), self.store_all(companions)
         for release in self._since(after):
-            if (release.operation, release.step, release.weights) == ("training", step, weights):
+            is_same = (release.step, release.weights, release.companions) == (step, weights, others)
+            if is_same and release.operation == "training":
                 return release
-        return self.run.releases().publish("training", step, weights, evidence=evidence)
+        return self.run.releases().publish(
+            "training", step, weights, evidence=evidence, companions=others
+        )
 
     def moved_by_hand(self, *, after: str) -> Release | None:
         """The latest rollback or promotion that training has not yet taken up."""
@@ -51,6 +66,15 @@ class Publisher:
     def store(self, params: Weights) -> ReleaseWeights:
         content_hash = store_tensors(self.run.weights, stored_form(params))
         return ReleaseWeights(self.base, content_hash, self.policy.settings.lora)
+
+    def store_all(self, companions: Mapping[str, Weights]) -> dict[str, ReleaseWeights]:
+        stored = {name: self.store(params) for name, params in companions.items()}
+        return stored | {name: ReleaseWeights(base) for name, base in self.frozen.items()}
+
+    def load_companion(self, name: str, first: Weights, release: Release) -> Weights:
+        """`first`, until a release has one."""
+        stored = release.companions.get(name)
+        return load_like(first, open_trained(self.run.weights, stored)) if stored else first
 
     def _since(self, release_id: str) -> list[Release]:
         releases = self.run.releases().all()

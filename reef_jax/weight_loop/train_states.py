@@ -14,8 +14,7 @@ from ml_collections import ConfigDict
 
 from reef_jax.checkpoints.training import Checkpoints
 from reef_jax.core.errors import RunError
-from reef_jax.core.releases import Release, ReleaseWeights
-from reef_jax.learning.learner import Learner
+from reef_jax.core.releases import Release
 from reef_jax.learning.step import TrainState
 from reef_jax.model.policy import Weights
 from reef_jax.store.releases import folder_name
@@ -29,11 +28,11 @@ class TrainStates:
         self,
         checkpoint: ConfigDict,
         folder: Path,
-        learner: Learner,
-        load_params: Callable[[ReleaseWeights], Weights],
+        init: Callable[[Weights], TrainState],
+        load_params: Callable[[Release], Weights],
     ) -> None:
         self._settings, self._folder = checkpoint, folder
-        self._learner, self._load_params = learner, load_params
+        self._init, self._load_params = init, load_params
         self._held: dict[str, tuple[Release, TrainState]] = {}
 
     def take(self, scenario: Scenario, head: Release) -> TrainState:
@@ -41,9 +40,7 @@ class TrainStates:
         release, state = self._held.pop(scenario.name, (None, None))
         if state is not None and release == head:
             return state
-        return self._with_saved_moments(
-            scenario, self._learner.init(self._load_params(head.weights))
-        )
+        return self._with_saved_moments(scenario, self._init(self._load_params(head)))
 
     def put(self, release: Release, state: TrainState) -> None:
         self._held[release.scenario] = release, state

@@ -7,7 +7,7 @@ computation, and the turns train after the restart. From there on, a restart fin
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from reef_jax.store.metrics import MetricsLog
 from reef_jax.store.records import Record, Records
 from reef_jax.store.scenarios import Head, Scenario, Scenarios
 from reef_jax.weight_loop.admission import Admission
-from reef_jax.weight_loop.openclaw.teaching import Teaching
+from reef_jax.weight_loop.lessons import Lesson, OnlineTeacher
 from reef_jax.weight_loop.publishing import Publisher
 from reef_jax.weight_loop.train_states import TrainStates
 
@@ -37,15 +37,17 @@ class Candidate(NamedTuple):
     endpoint: Endpoint
     decision: Decision
     metrics: Metrics
+    lesson: Lesson
 
 
 @dataclass(frozen=True)
 class Trainer:
-    """Makes candidates. It writes nothing."""
+    """Makes candidates. Nothing is written until one is kept."""
 
     learner: Learner
     states: TrainStates
-    teaching: Teaching
+    companion_states: Mapping[str, TrainStates]
+    teacher: OnlineTeacher
     drift: Drift
     admission: Admission
     scorer_for: Callable[[Weights], Scorer]
@@ -54,23 +56,37 @@ class Trainer:
     def __call__(self, scenario: Scenario, head: Release, turns: Sequence[Record]) -> Candidate:
         started, learner = time.perf_counter(), self.learner
         state = self.states.take(scenario, head)
-        samples, metrics = self.teaching.samples(turns, self.scorer_for(learner.weights(state)))
-        state, learned = learner.update(state, samples)
-        if not learned["updates/applied"]:
-            raise RunError("The gradient was not finite.")
-        weights = learner.weights(state)
-        metrics |= learned | self.drift(state.params, self.scorer_for(weights), samples[0])
+        others = {name: own.take(scenario, head) for name, own in self.companion_states.items()}
+        scorer = self.scorer_for(learner.weights(state))
+        lesson = self.teacher.lesson(turns, scenario.next_step, scorer, others)
+        state, learned = learner.update(state, lesson.samples)
+        weights, metrics = learner.weights(state), lesson.metrics | learned
+        if lesson.samples:
+            if not learned["updates/applied"]:
+                raise RunError("The gradient was not finite.")
+            metrics |= self.drift(state.params, self.scorer_for(weights), lesson.samples[0])
         # A finite gradient can still overflow the weights, and NaN must never be served.
         if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
             raise RunError(f"After the step, {broken[0]} is not finite.")
         endpoint = self.endpoint_for(weights)
-        decision = self.admission(scenario, endpoint)
+        decision = self.admission(scenario, endpoint if lesson.samples else None)
         metrics |= {f"gate/{k}": v for k, v in decision.evidence.items() if k != "policy"} | {
             "gate/accepted": int(decision.accepted),
-            "staleness/max": max(head.version - turn.version for turn in turns),
+            "staleness/max": max(head.version - turn.oldest_version for turn in turns),
             "time/update": time.perf_counter() - started,
         }
-        return Candidate(head, [turn.id for turn in turns], state, endpoint, decision, metrics)
+        return Candidate(
+            head, [turn.id for turn in turns], state, endpoint, decision, metrics, lesson
+        )
+
+    def keep(self, release: Release, candidate: Candidate) -> None:
+        self.states.put(release, candidate.state)
+        for name, states in self.companion_states.items():
+            states.put(release, candidate.lesson.companions[name])
+
+    def save_all(self) -> None:
+        for states in (self.states, *self.companion_states.values()):
+            states.save_all()
 
 
 class Committer:
@@ -95,21 +111,23 @@ class Committer:
 
     def commit(self, scenario: Scenario, candidate: Candidate) -> Release | None:
         """None if a rollback or a deletion came first. The other turns are then still queued."""
-        last = scenario.last_training
         counts = {f"turns/{fate}": n for fate, n in self._records.counts(scenario.name).items()}
         with self._scenarios.lock:
             weights = self._publisher.store(candidate.state.params)
+            others = {name: state.params for name, state in candidate.lesson.companions.items()}
+            companions = self._publisher.store_all(others)
             now = (self._records.find(receipt, scenario.name) for receipt in candidate.receipts)
             is_queued = all(record and record.fate == Fate.QUEUED for record in now)
             if scenario.head.release != candidate.parent or not is_queued:
                 return None
             release = scenario.last_training = scenario.history.publish(
                 "training",
-                last.step + 1 if last else 1,
+                scenario.next_step,
                 weights,
                 files=candidate.parent.files,
                 evidence=candidate.metrics | counts,
-                receipts=candidate.receipts,
+                receipts=[*candidate.receipts, *candidate.lesson.also_read],
+                companions=companions,
                 pending=not candidate.decision.accepted,
             )
             log, self._log = self._log, None

@@ -1,0 +1,98 @@
+"""The decoder with one number for an output: SAO's critic, or a process reward model.
+
+It is sharded like the policy and trained by the same step. With LoRA it is a second adapter on the
+one base. A sample's `advantage` holds its targets, and position t has seen the tokens before t.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from reef_jax.core.records import Metrics, Sample
+from reef_jax.learning.batches import Microbatch, pack
+from reef_jax.learning.learner import packing_for, row_sharding
+from reef_jax.learning.losses import PerToken
+from reef_jax.learning.step import Step, TrainState, make_optimizer
+from reef_jax.model.attention import packed_attention
+from reef_jax.model.policy import HEAD, Policy, Weights
+from reef_jax.model.runtime import Issue, issue_here
+from reef_jax.model.sharding import sharding_for
+from reef_jax.model.weights import new_adapter
+
+WEIGHT, BIAS = "score.weight", "score.bias"
+
+TokenLoss = Callable[[PerToken, PerToken], PerToken]  # Of outputs and targets.
+
+
+def new_parameters(policy: Policy, base: Weights, seed: int) -> Weights:
+    """The head starts at zero."""
+    body = new_adapter(policy, seed) or {name: w for name, w in base.items() if name != HEAD}
+    mesh, width = policy.settings.mesh, policy.settings.architecture.width
+    return body | {
+        name: jax.device_put(np.zeros(size, np.float32), sharding_for(mesh, (size,), (axis,)))
+        for name, size, axis in ((WEIGHT, width, "width"), (BIAS, 1, None))
+    }
+
+
+@jax.jit(static_argnums=0)
+def outputs(policy: Policy, weights: Weights, batch: Microbatch) -> PerToken:
+    attend = packed_attention(batch.layout, batch.span)
+    hidden, _ = policy.hidden(weights, batch.tokens, batch.layout.positions, attend)
+    return hidden.astype(jnp.float32) @ weights[WEIGHT] + weights[BIAS]
+
+
+def scalar_loss(
+    token_loss: TokenLoss, values: PerToken, targets: PerToken, weights: PerToken
+) -> jax.Array:
+    return jnp.sum(weights * token_loss(jnp.where(weights > 0, values, 0.0), targets))
+
+
+class ScalarLearner:
+    def __init__(
+        self,
+        config: ConfigDict,
+        policy: Policy,
+        base: Weights,
+        token_loss: TokenLoss,
+        learning_rate: float,
+        issue: Issue = issue_here,
+    ) -> None:
+        self._policy, self._token_loss, self._issue = policy, token_loss, issue
+        self._packing = packing_for(config.train, policy)
+        self.first = new_parameters(policy, base, config.seed + 1)
+        self._frozen = {name: tensor for name, tensor in base.items() if name not in self.first}
+        constant = {"learning_rate": learning_rate, "warmup_steps": 0, "decay_steps": 0}
+        optimizer = make_optimizer(ConfigDict(config.optimizer.to_dict() | constant))
+        self._step = Step(self._loss, optimizer, self.first, issue)
+
+    def init(self, params: Weights) -> TrainState:
+        return self._step.init(params)
+
+    def update(self, state: TrainState, samples: Sequence[Sample]) -> tuple[TrainState, Metrics]:
+        return self._step(state, self._frozen, map(self._placed, self._pack(samples)))
+
+    def predict(self, params: Weights, samples: Sequence[Sample]) -> list[np.ndarray]:
+        """For each of a sample's tokens; 0 outside its mask."""
+        found = [np.zeros(len(sample.token_ids)) for sample in samples]
+        # Without targets, which have no say in a prediction, and may not exist yet.
+        for batch in self._pack([dataclasses.replace(s, advantage=0.0) for s in samples]):
+            arguments = self._policy, self._frozen | params, self._placed(batch)
+            values = np.asarray(self._issue(outputs, *arguments))
+            for owner in np.unique(batch.owners[batch.loss_mask]):
+                own = batch.loss_mask & (batch.owners == owner)
+                found[owner][np.array(samples[owner].mask)] = values[own]
+        return found
+
+    def _pack(self, samples: Sequence[Sample]) -> list[Microbatch]:
+        return pack(samples, self._packing, "seq_mean", norm=1)
+
+    def _placed(self, batch: Microbatch) -> Microbatch:
+        return jax.device_put(batch, row_sharding(self._policy, batch))
+
+    def _loss(self, params: Weights, frozen: Weights, batch: Microbatch) -> tuple[jax.Array, dict]:
+        values = outputs(self._policy, frozen | params, batch)
+        return scalar_loss(self._token_loss, values, batch.advantages, batch.loss_weights), {}

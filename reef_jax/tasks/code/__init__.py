@@ -1,0 +1,1 @@
+"""Programming tasks: their formats, a generator, and the hidden tests that score them."""

@@ -1,0 +1,86 @@
+"""Solutions with a label for each step: the user's, or generated ones with planted errors."""
+
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from reef_jax.core.errors import UserError
+from reef_jax.core.records import Task
+from reef_jax.tasks import word_problems
+from reef_jax.tasks.sources import Source, read_tasks
+from reef_jax.tasks.splits import set_aside
+
+SOUND_SHARE = 0.4
+WORKINGS = (
+    "{sum}",
+    "{name} now has {sum} {things}.",
+    "That makes {sum}.",
+    "So we get {sum} {things}.",
+)
+ENDINGS = ("The answer is {n}.", "{name} has {n} {things} now.", "Answer: {n}")
+VERDICTS = {True: True, False: False, -1: False, "+": True, "-": False}
+
+
+class Labelled(NamedTuple):
+    task: Task
+    steps: Sequence[str]
+    labels: Sequence[bool]
+
+
+def load_labelled(name: str, held_out: int) -> tuple[list[Labelled], list[Labelled]]:
+    """For training, and for measuring. They share no question."""
+    if name in word_problems.GENERATORS:
+        return planted(name, "train", 4096), planted(name, "eval", held_out)
+    tasks = read_tasks(Source(name))
+    labelled, measured = (
+        list(map(_read, tasks)),
+        {t.question for t in set_aside(tasks, held_out)[1]},
+    )
+    train = [each for each in labelled if each.task.question not in measured]
+    if not train:
+        raise UserError(f"prm.data={name} needs solutions to at least two different questions.")
+    return train, [each for each in labelled if each.task.question in measured]
+
+
+def _read(task: Task) -> Labelled:
+    steps: Any = task.columns.get("steps") or task.columns.get("completions")
+    labels: Any = task.columns.get("labels")
+    are_lists = isinstance(steps, list) and isinstance(labels, list) and len(steps) == len(labels)
+    if not are_lists or not all(isinstance(step, str) for step in steps):
+        raise UserError(f"{task.origin}: give `steps` (texts) and `labels` as lists of one length.")
+    if wrong := [x for x in labels if isinstance(x, list | dict) or x not in VERDICTS]:
+        raise UserError(f"{task.origin}: the label {wrong[0]!r:.40} is not true or false.")
+    if -1 in labels and 0 in labels:
+        raise UserError(f"{task.origin}: its labels have both 0 and -1. Use true and false.")
+    return Labelled(task, steps, [VERDICTS[label] for label in labels])
+
+
+def planted(name: str, split: str, count: int) -> list[Labelled]:
+    """One step gets a wrong result or a wrong operation. The steps after it are wrong too."""
+    draws, solutions = random.Random(f"planted {name} {split}"), []
+    for task, (total, changes) in word_problems.with_calculations(name, split, count):
+        error_at = None if draws.random() < SOUND_SHARE else draws.randint(0, len(changes))
+        words, steps, labels = task.question.split(), [], []
+        names = {"name": words[0], "things": words[3].rstrip(".")}
+        for at, (sign, n) in enumerate(changes):
+            result = right = word_problems.OPERATIONS[sign](total, n)
+            if at == error_at and draws.random() < 0.3:
+                sign = "-" if sign == "+" else "+"
+                result = word_problems.OPERATIONS[sign](total, n)
+            if at == error_at and result == right:
+                result = _near(right, draws)
+            steps.append(
+                draws.choice(WORKINGS).format(sum=f"{total} {sign} {n} = {result}", **names)
+            )
+            labels.append(error_at is None or at < error_at)
+            total = result
+        total = _near(total, draws) if error_at == len(changes) else total
+        steps.append(draws.choice(ENDINGS).format(n=total, **names))
+        solutions.append(Labelled(task, steps, [*labels, str(total) == task.answer]))
+    return solutions
+
+
+def _near(number: int, draws: random.Random) -> int:
+    return draws.choice(
+        [n for n in range(number - 10, number + 11) if n != number and n >= min(0, number)]
+    )

@@ -1,0 +1,77 @@
+"""SAO under `serve`: a report's score is the reward of the chats that it names."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from reef_jax.core.endpoint import Json, Sampled, Scorer
+from reef_jax.core.fates import Fate
+from reef_jax.core.records import Sample
+from reef_jax.learning.step import TrainState
+from reef_jax.learning.turns import join_turns
+from reef_jax.store.records import Record, Records
+from reef_jax.store.reports import chats_of, waiting
+from reef_jax.weight_loop.lessons import Lesson
+from reef_jax.weight_loop.sao.critic import Critic, Trajectory
+
+
+class ServedSao:
+    learns_from = "report"
+
+    def __init__(self, config: ConfigDict, records: Records, critic: Critic) -> None:
+        self.batch_size, self.max_staleness = config.rollout.prompts, config.sao.max_staleness
+        self._config, self._records, self._critic = config, records, critic
+
+    def link(self, scenario: str) -> None:
+        for report in waiting(self._records, scenario):
+            if "request" not in report.content and (chats := chats_of(self._records, report)):
+                self._records.advance(scenario, {report.id: self._fate(report, chats)})
+        # A chat may have been deleted since its report was queued.
+        for report in self._records.with_fate(scenario, Fate.QUEUED, limit=self.batch_size * 64):
+            chats_of(self._records, report)
+
+    def _fate(self, report: Record, chats: Sequence[Record]) -> tuple[Fate, Json]:
+        if report.content["score"] is None:
+            return Fate.UNSCORED, {}
+        if any(chat.fate == Fate.INCOMPLETE or not chat.content.get("training") for chat in chats):
+            return Fate.INCOMPLETE, {}
+        if any(chat.trained for chat in chats):
+            return Fate.RETRY, {}
+        longest = max(len(piece.prompt_ids) + len(piece.token_ids) for piece in _pieces(chats))
+        if longest > self._config.online.max_tokens:
+            return Fate.TOO_LONG, {}
+        return Fate.QUEUED, {
+            "reward": report.content["score"],
+            "version": min(c.version for c in chats),
+        }
+
+    def judge(self, scenario: str, turns: Sequence[Record]) -> None:
+        """It has no judge. These are turns that another recipe left behind."""
+        self._records.advance(scenario, {turn.id: (Fate.RECORDED, {}) for turn in turns})
+
+    def lesson(
+        self,
+        batch: Sequence[Record],
+        step: int,
+        policy: Scorer,
+        companions: Mapping[str, TrainState],
+    ) -> Lesson:
+        chats = [chats_of(self._records, report) for report in batch]
+        trajectories = [
+            Trajectory(_pieces(own), report.notes["reward"])
+            for report, own in zip(batch, chats, strict=True)
+        ]
+        state, samples, metrics = self._critic(companions["critic"], trajectories)
+        lengths = [sum(sum(piece.mask) for piece in each.pieces) for each in trajectories]
+        metrics["reward/mean"] = float(np.mean([each.reward for each in trajectories]))
+        metrics["length/mean"] = float(np.mean(lengths))
+        is_warm, read = step > self._config.sao.critic_warmup, [c.id for own in chats for c in own]
+        return Lesson(samples if is_warm else [], metrics, {"critic": state}, read)
+
+
+def _pieces(chats: Sequence[Record]) -> list[Sample]:
+    fields = Sampled.__dataclass_fields__
+    return join_turns(
+        [Sampled(**{k: chat.content["training"][k] for k in fields}) for chat in chats]
+    )
