@@ -3,16 +3,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 REFERENCE := .venv-reference
+LIBTPU := .venv-libtpu
 # A folder with gsm8k/train.jsonl and gsm8k/test.jsonl; docs/development.md says where to get them.
 GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
+SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
+FROZEN := --config.optimizer.learning_rate=0
 
-.PHONY: demo test lint parity stress results gsm8k homework harness bench bench-serve install
+.PHONY: demo test lint parity check-pods recipes stress results gsm8k homework harness bench bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 -m "not parity and not long"
+	$(BIN)/pytest -n 2 -m "not parity and not long and not pods"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -23,12 +26,17 @@ lint: $(VENV)/.dev
 parity: $(VENV)/.dev $(REFERENCE)/.installed  ## Log-probs against transformers and PEFT.
 	REEF_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python $(BIN)/pytest -n 2 -m parity -rP --show-capture=stdout
 
+check-pods: $(VENV)/.dev $(VENV)/.libtpu  ## Several processes, the TPU compiler and the launchers, with only loopback.
+	shellcheck --external-sources --source-path=SCRIPTDIR launch/*.sh .ci/run
+	REEF_LIBTPU=$(abspath $(LIBTPU)) bwrap --dev-bind / / --unshare-net --unshare-uts --hostname localhost \
+		$(BIN)/pytest -n 2 -m pods -rP --show-capture=stdout
+
 stress: $(VENV)/.dev  ## 2,000 requests during training, and twenty kill -9s.
 	$(BIN)/pytest -n 2 -m long -rP --show-capture=stdout
 
 results: install  ## The demo over three seeds, its control, and the base with room to finish.
-	PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh quickstart runs/results 0 1 2
-	PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh shuffled_control runs/results 0 1 2
+	$(SWEEP) --out=runs/results --seeds=0,1,2 -- quickstart
+	$(SWEEP) --out=runs/results --seeds=0,1,2 -- shuffled_control
 	$(BIN)/reef-jax eval --config=quickstart --config.sampling.max_new_tokens=256
 
 gsm8k: install  ## gsm8k_grpo on local copies of the GSM8K files.
@@ -36,18 +44,28 @@ gsm8k: install  ## gsm8k_grpo on local copies of the GSM8K files.
 		--config.data.train="$(GSM8K)/train.jsonl" --config.data.eval="$(GSM8K)/test.jsonl"
 
 homework: install  ## homework_cpu over three seeds, its frozen control, and their picture.
-	PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh homework_cpu runs/homework 0 1 2 \
+	$(SWEEP) --out=runs/homework --seeds=0,1,2 -- homework_cpu \
 		--config.data.train="$(GSM8K)/test.jsonl"
-	PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh frozen_control runs/homework 0 \
+	$(SWEEP) --out=runs/homework --seeds=0 -- frozen_control \
 		--config.data.train="$(GSM8K)/test.jsonl"
 	$(BIN)/python -m reef_jax.experiments.homework.picture docs/homework.png runs/homework/*
 
 harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours, and their table.
-	PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh gepa runs/harness 0 1 2 3 4
-	$(BIN)/python third_party/gepa_driver.py runs/harness/gepa_package 0 1 2 3 4
-	for recipe in reefine skillclaw meta_harness; do \
-		PATH="$(abspath $(BIN)):$$PATH" launch/seeds.sh $$recipe runs/harness 0 || exit; done
+	$(SWEEP) --out=runs/harness --seeds=0,1,2 -- gepa
+	$(BIN)/python third_party/gepa_driver.py runs/harness/gepa_package 0 1 2
+	$(SWEEP) --out=runs/harness -- reefine skillclaw meta_harness
 	$(BIN)/python -m reef_jax.experiments.search_results runs/harness/*/
+
+recipes: install  ## The other weight recipes, and discovery with its controls.
+	$(SWEEP) --out=runs/recipes -- code_grpo process_rewards sao
+	$(SWEEP) --out=runs/recipes --seeds=0,1,2 -- ttt_discover
+	$(SWEEP) --out=runs/recipes --seeds=0,1,2 --suffix=_frozen -- ttt_discover $(FROZEN)
+	$(SWEEP) --out=runs/recipes --seeds=0,1,2 --suffix=_best_of_n -- ttt_discover $(FROZEN) --config.discover.reuse=false
+	$(SWEEP) --out=runs/recipes -- guidance_ttt
+	$(SWEEP) --out=runs/recipes --suffix=_frozen -- guidance_ttt $(FROZEN)
+	$(SWEEP) --out=runs/harness -- gepa
+	test -d runs/recipes/harness || $(BIN)/reef-jax export runs/harness/gepa-seed0 runs/recipes/harness
+	$(SWEEP) --out=runs/recipes -- distil --config.harness.folder=runs/recipes/harness
 
 bench-serve: install  ## The server's tokens a second, for one client and for 16.
 	$(BIN)/reef-jax bench --config=serve --config.sampling.max_new_tokens=96 --clients=16 \
@@ -66,6 +84,12 @@ $(VENV)/.installed: setup.cfg pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+# A folder apart, which only the child process of `reef-jax plan` ever has on its path.
+$(VENV)/.libtpu: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(LIBTPU) \
+		"$$($(BIN)/python -c 'from reef_jax.bench.plan import isolated; print(isolated.libtpu_requirement())')"
 	touch $@
 
 $(REFERENCE)/.installed: third_party/requirements.txt

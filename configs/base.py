@@ -30,6 +30,8 @@ def get_config() -> ConfigDict:
     )
     model.dtype = "auto"  # Of the computation. auto is float32 on a CPU, else bfloat16.
     model.remat = False  # Recompute each layer in the backward pass, to save memory.
+    model.scan_layers = False  # Compile one layer for all. For accelerators: a CPU runs it slower.
+    model.attention = "auto"  # splash on a TPU, cudnn on a GPU in bfloat16, and otherwise xla.
 
     mesh = config.mesh = ConfigDict()  # The sizes multiply to the device count; -1 takes the rest.
     mesh.data = -1

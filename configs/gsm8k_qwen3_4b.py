@@ -12,6 +12,7 @@ def get_config() -> ConfigDict:
     config.steps = 200
     config.model.name = "Qwen/Qwen3-4B"
     config.model.remat = True
+    config.model.scan_layers = True
     config.mesh.data = 1
     config.mesh.fsdp = -1
     config.data.train = "openai/gsm8k"

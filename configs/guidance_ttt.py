@@ -10,7 +10,6 @@ from reef_jax.configs import ttt_discover
 def get_config() -> ConfigDict:
     config = ttt_discover.get_config()
     config.recipe = "guidance_ttt"
-    config.steps = 6
     config.data.system_prompt = "Answer in one short sentence."
     config.sampling.max_new_tokens = 24
     config.executor.max_new_tokens = 56

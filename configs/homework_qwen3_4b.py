@@ -12,10 +12,12 @@ def get_config() -> ConfigDict:
     config.model.name = "Qwen/Qwen3-4B-Thinking-2507"
     config.model.lora_rank = 0
     config.model.remat = True
+    config.model.scan_layers = True
     config.mesh.data = 1
     config.mesh.fsdp = -1
+    config.mesh.tensor = 4  # With so few slots, the cache must be split by heads as well.
     config.sampling.max_new_tokens = 8192
-    config.server.slots = 8
+    config.server.slots = 4  # Each holds 9 GiB of cache.
     config.server.context = 65_536
     config.server.prefill_tokens = 2048
     config.online.batch_size = 16

@@ -9,10 +9,13 @@ from reef_jax.configs import quickstart
 
 def get_config() -> ConfigDict:
     config = quickstart.get_config()
-    config.steps = 16
+    config.steps = 12
     config.process.scorer = "prm"
-    config.process.mode = "stepwise"
-    config.prm.steps = 80
+    config.process.mode = "blended"
+    config.process.coef = 0.5
+    config.prm.steps = 60
     config.prm.learning_rate = 1e-3
-    config.data.system_prompt = "Write the sum on one line, and the answer on the next."
+    config.sampling.temperature = 0.7
+    config.loss.kl_coef = 0.0
+    config.loss.log_kl = False
     return config

@@ -10,7 +10,7 @@ from reef_jax.configs import base
 def get_config() -> ConfigDict:
     config = base.get_config()
     config.recipe = "ttt_discover"
-    config.steps = 10
+    config.steps = 6
     config.model.lora_rank = 16
     config.data.system_prompt = "Reply with the numbers only."
     config.rollout.prompts = 2

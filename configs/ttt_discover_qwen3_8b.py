@@ -15,6 +15,7 @@ def get_config() -> ConfigDict:
     config.model.lora_rank = 32
     config.model.lora_alpha = 32.0
     config.model.remat = True
+    config.model.scan_layers = True
     config.mesh.data = 1
     config.mesh.fsdp = -1
     config.data.system_prompt = ""

@@ -22,6 +22,12 @@ __all__ = ["RunError", "Task", "UserError", "load_config", "math_reward", "run"]
 
 def run(config: "ConfigDict", workdir: str | os.PathLike[str]) -> dict[str, Any]:
     """Runs or resumes `config` in `workdir`, and returns what it writes to `summary.json`."""
+    from reef_jax.assembly.launched import on_launched_hosts
+
+    return on_launched_hosts(lambda: _run(config, workdir))
+
+
+def _run(config: "ConfigDict", workdir: str | os.PathLike[str]) -> dict[str, Any]:
     if with_defaults(config).experiment:
         from reef_jax.experiments.homework import experiment
 

@@ -117,7 +117,9 @@ def test_four_devices_sample_the_same_tokens_and_take_the_same_update(
 @pytest.mark.parametrize("devices", [1, 4])
 def test_nothing_compiles_after_the_first_step(folder, use_devices, compiles, devices):
     use_devices(devices)
-    model, learner, state = start(folder, {"mesh.data": 1, "mesh.fsdp": -1})
+    model, learner, state = start(
+        folder, {"mesh.data": 1, "mesh.fsdp": -1, "optimizer.b1": 0.89}
+    )  # Its own.
     for temperature in (1.0, 0.7, 0.4):
         samples = sampled(model, learner.weights(state), temperature=temperature)
         state, _ = learner.update(state, samples)

@@ -1,9 +1,6 @@
-"""Runs the examples of the manual, and its launcher, at tiny size."""
+"""Runs the examples of the manual at tiny size."""
 
-import json
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -47,25 +44,3 @@ def test_every_key_and_link_in_the_manual_exists(page):
     assert set(named) <= set(keys)
     links = re.findall(r"\]\((?!http)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-def test_the_seeds_launcher_passes_each_argument_on_as_it_is(tmp_path):
-    stand_in = tmp_path / "reef-jax"
-    stand_in.write_text(f"#!{sys.executable}\nimport json, sys\nprint(json.dumps(sys.argv[1:]))")
-    stand_in.chmod(0o755)
-    prompt = '--config.data.system_prompt=Say "$HOME", that\'s all'
-    output = subprocess.check_output(
-        ["bash", ROOT / "launch" / "seeds.sh", "my dir/mine.py", "my runs", "3", prompt, "4"],
-        env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
-        text=True,
-    )
-    assert [json.loads(line) for line in output.splitlines()[1::2]] == [
-        [
-            "run",
-            "--config=my dir/mine.py",
-            f"--workdir=my runs/mine-seed{n}",
-            f"--config.seed={n}",
-            prompt,
-        ]
-        for n in (3, 4)
-    ]

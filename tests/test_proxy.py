@@ -58,7 +58,7 @@ def test_bodies_pass_untouched_both_ways_and_are_recorded(client, upstream, cli)
     receipt = response.headers["x-reef-agent-record-id"]
     record = json.loads(cli("records", client.run.path, receipt, "--content").out)
     assert (record["request"]["original"], record["training"]) == (body, None)
-    assert "cannot be inspected" in cli("audit", client.run.path).err
+    assert "could not be inspected" in cli("audit", client.run.path).out
 
 
 def test_a_stream_passes_through_and_gains_a_receipt(client, upstream):

@@ -31,6 +31,7 @@ def unbroken(folder, tmp_path_factory):
     return outcome(workdir)
 
 
+@pytest.mark.pods
 def test_killing_the_process_at_each_kind_of_moment_changes_nothing(folder, tmp_path, unbroken):
     config = tiny.config_for(folder, SETTINGS)
     moments = [
@@ -128,9 +129,12 @@ def test_a_finished_run_without_its_checkpoints_is_not_overwritten(folder, tmp_p
 
 
 def test_repeated_non_finite_gradients_stop_the_run(folder, tmp_path, monkeypatch):
-    real = learner.policy_loss
+    real, own_compile = learner.policy_loss, {"loss.clip_low": 0.123}
     monkeypatch.setattr(learner, "policy_loss", lambda logp, **rest: real(logp / 0, **rest))
     with pytest.raises(RunError, match="not finite in 3 steps in a row"):
-        reef_jax.run(tiny.config_for(folder, {"steps": 9, "optimizer.max_skipped": 3}), tmp_path)
+        reef_jax.run(
+            tiny.config_for(folder, {"steps": 9, "optimizer.max_skipped": 3} | own_compile),
+            tmp_path,
+        )
     lines = tiny.metrics_of(tmp_path)
     assert [(line["updates/non_finite"], line["version"]) for line in lines] == [(1, 0), (1, 0)]

@@ -70,7 +70,9 @@ def test_the_critic_explains_the_reward_and_the_policy_learns(tmp_path, lag):
 
     assert mean("reward/mean", lines[-10:]) > mean("reward/mean", lines[:10]) + 0.1
     assert (
-        lines[0]["critic/explained_variance"] == 0 < mean("critic/explained_variance", lines[-10:])
+        abs(lines[0]["critic/explained_variance"])
+        < 1e-5
+        < mean("critic/explained_variance", lines[-10:])
     )
     assert max(line["staleness/max"] for line in lines) == lag
     assert mean(f"staleness/lag_{lag}", lines[10:]) > 12

@@ -41,7 +41,10 @@ def resident_megabytes(process):
     return int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]) * 4096 / 1e6
 
 
-@pytest.mark.parametrize("requests", [256, pytest.param(2048, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "requests",
+    [pytest.param(256, marks=pytest.mark.pods), pytest.param(2048, marks=pytest.mark.long)],
+)
 def test_64_clients_during_training_see_no_failure_and_no_mixed_versions(
     config, tmp_path, requests
 ):
@@ -85,7 +88,9 @@ def test_64_clients_during_training_see_no_failure_and_no_mixed_versions(
     assert late < 1.05 * early
 
 
-@pytest.mark.parametrize("kills", [1, pytest.param(20, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "kills", [pytest.param(1, marks=pytest.mark.pods), pytest.param(20, marks=pytest.mark.long)]
+)
 def test_kill_9_loses_no_acknowledged_record_and_trains_none_twice(config, tmp_path, cli, kills):
     chance, acknowledged, run = random.Random(0), [], RunDirectory(tmp_path)
 

@@ -22,15 +22,16 @@ from reef_jax.learning.learner import Learner
 from reef_jax.model import weights as model_weights
 from reef_jax.model.architecture import Architecture, read_architecture
 from reef_jax.model.decoder import DecoderSettings
+from reef_jax.model.hosts.calls import on_all_hosts
 from reef_jax.model.hub import ModelFolder, find_model
 from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.runtime import Issue, issue_here, prepare_runtime
 from reef_jax.model.sharding import make_mesh
 from reef_jax.model.tensor_files import TensorFolder
+from reef_jax.model.weights import in_compute_type
 from reef_jax.sampling.conversations import Conversations, HeldWeights
 from reef_jax.sampling.engine import Engine
 from reef_jax.sampling.local_endpoint import LocalEndpoint
-from reef_jax.sampling.programs import in_compute_type
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.tasks.prompts import render_prompts
@@ -52,7 +53,9 @@ class Model:
 
     @functools.cached_property
     def tensors(self) -> TensorFolder:
-        tensors = TensorFolder(find_model(self.folder.name, self.folder.revision).path)
+        tensors = TensorFolder(
+            on_all_hosts(find_model, self.folder.name, self.folder.revision).path
+        )
         model_weights.check_base_tensors(self.policy, tensors)
         return tensors
 
@@ -85,13 +88,25 @@ def configured_lora(config: ConfigDict) -> Lora | None:
 
 
 def make_policy(
-    config: ConfigDict, architecture: Architecture, usable_ids: int, lora: Lora | None
+    config: ConfigDict,
+    architecture: Architecture,
+    usable_ids: int,
+    lora: Lora | None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Policy:
-    dtype = config.model.dtype
+    model, chosen = config.model, {"devices": devices} if devices else {}
+    mesh = make_mesh(config.mesh, architecture, **chosen)
+    platform, dtype, attention = mesh.devices.flat[0].platform, model.dtype, model.attention
     if dtype == "auto":
-        dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    mesh = make_mesh(config.mesh, architecture)
-    settings = DecoderSettings(architecture, mesh, jnp.dtype(dtype), lora, config.model.remat)
+        dtype = "float32" if platform == "cpu" else "bfloat16"
+    has_cudnn = platform == "gpu" and dtype == "bfloat16"
+    if attention == "auto":
+        attention = "splash" if platform == "tpu" else "cudnn" if has_cudnn else "xla"
+    if attention == "cudnn" and not has_cudnn:
+        raise UserError("model.attention=cudnn needs a GPU and model.dtype=bfloat16.")
+    settings = DecoderSettings(
+        architecture, mesh, jnp.dtype(dtype), lora, model.remat, model.scan_layers, attention
+    )
     return Policy(settings, min(usable_ids, architecture.vocabulary))
 
 
@@ -131,11 +146,15 @@ def open_for_sampling(
     directory = RunDirectory.existing(workdir)
     stored = directory.releases().find(release).weights
     model = open_model(config, stored.lora, stored.base)
+    on_all_hosts(find_model, stored.base.name, stored.base.revision)
+    on_all_hosts(directory.fetch_tensors, stored.tensors_hash)
     tensors, adapter = open_release(directory.weights, stored)
     dtype = model.policy.settings.dtype
     weights = model.load_base(dtype, tensors)
     if adapter:
-        weights |= model_weights.load_weights(model.policy, adapter, adapter.shapes, dtype)
+        weights |= model_weights.load_weights(
+            model.policy, adapter, model_weights.adapter_names(model.policy), dtype
+        )
     return model, weights
 
 

@@ -86,7 +86,12 @@ class Parts:
     @functools.cached_property
     def engine(self) -> LocalEndpoint:
         """It holds the starting weights."""
-        return models.start_engine(self.model, self.starting_weights, self.stack)
+        return self._start(self.model, self.starting_weights)
+
+    def _start(self, model: models.Model, weights: Weights) -> LocalEndpoint:
+        endpoint = models.start_engine(model, weights, self.stack)
+        endpoint.engine.is_preemptible = True
+        return endpoint
 
     @property
     def issue(self) -> Issue:
@@ -116,7 +121,7 @@ class Parts:
         if settings.model:
             own = with_overrides(self.config, {"model.name": settings.model})
             model, weights = models.open_for_sampling(own)
-            identity, endpoint = model.identity(), models.start_engine(model, weights, self.stack)
+            identity, endpoint = model.identity(), self._start(model, weights)
             self.inputs[f"{name}.model"] = identity.fingerprint
         endpoint = endpoint or self.engine
         self.frozen[name] = FrozenModel(identity, endpoint.held.weights)

@@ -53,6 +53,7 @@ def running_server(
     check_serving_config(config)
     texts = read_folder(config.harness.folder) if config.harness.folder else {}
     plan = None
+    run.refresh()
     if config.recipe in HARNESS_RECIPES and not run.is_training_run():
         plan = Plan(config)
         texts = dict(checked_harness(config, texts).files)

@@ -5,6 +5,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from ml_collections import ConfigDict
+
+from reef_jax.assembly.launched import on_launched_hosts
 from reef_jax.cli.arguments import Commands, add_command, add_config, add_release, chosen_release
 from reef_jax.core.config import load_config, with_overrides
 from reef_jax.core.config_checks import HARNESS_RECIPES
@@ -28,14 +31,7 @@ def evaluate(options: argparse.Namespace) -> None:
         config = with_overrides(RunDirectory.existing(options.workdir).config(), options.overrides)
     else:
         raise UserError("Give --config, or --workdir to use that run's config.")
-    if config.recipe in HARNESS_RECIPES:
-        from reef_jax.assembly import searching
-
-        report = searching.evaluate(config, options.workdir, release)
-    else:
-        from reef_jax.assembly import training
-
-        report = training.evaluate(config, options.workdir, release).report()
+    report = on_launched_hosts(lambda: _report(config, options.workdir, release))
     if options.json:
         print(json.dumps(report))
         return
@@ -43,6 +39,16 @@ def evaluate(options: argparse.Namespace) -> None:
     for name, value in report.items():
         if isinstance(value, float):
             print(f"  {name:<11}{with_interval(report, name)}")
+
+
+def _report(config: ConfigDict, workdir: str | None, release: str) -> dict[str, Any]:
+    if config.recipe in HARNESS_RECIPES:
+        from reef_jax.assembly import searching
+
+        return searching.evaluate(config, workdir, release)
+    from reef_jax.assembly import training
+
+    return training.evaluate(config, workdir, release).report()
 
 
 def with_interval(figures: Mapping[str, Any], name: str) -> str:

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from reef_jax import __version__
-from reef_jax.cli import agent, bench, evaluate, history, records, run, sample, serve, tasks
+from reef_jax.cli import agent, bench, evaluate, history, plan, records, run, sample, serve, tasks
 from reef_jax.cli.arguments import split_overrides
 from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.preemption import PreemptedError
 
-COMMAND_MODULES = (run, serve, agent, sample, evaluate, tasks, history, records, bench)
+COMMAND_MODULES = (run, serve, agent, sample, evaluate, tasks, history, records, bench, plan)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -26,7 +27,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 2 for a user's mistake and with 1 for a fault of the run."""
+    """Exits with 2 for a user's mistake, 1 for a fault of the run, and 143 after SIGTERM."""
     _log_to_standard_error()
     try:
         arguments, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
@@ -42,7 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("REEF_TRACEBACK"):
             raise
         print(f"reef-jax: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
+        return (
+            143 if isinstance(error, PreemptedError) else 2 if isinstance(error, UserError) else 1
+        )
     except KeyboardInterrupt:
         print("reef-jax: interrupted. The same command resumes a run.", file=sys.stderr)
         return 130

@@ -1,8 +1,8 @@
 """`reef-jax run`."""
 
 import argparse
+import os
 import shlex
-from pathlib import Path
 from typing import Any
 
 import reef_jax
@@ -41,7 +41,9 @@ def run(options: argparse.Namespace) -> None:
     if counts := summary.get("trajectories"):
         print(f"Episodes: {', '.join(f'{n} {fate}' for fate, n in counts.items())}.")
     print(summary["audit"])
-    print(f"Curves: tensorboard --logdir {shlex.quote(str(Path(options.workdir, 'tensorboard')))}")
+    print(
+        f"Curves: tensorboard --logdir {shlex.quote(os.path.join(options.workdir, 'tensorboard'))}"
+    )
 
 
 def _discovery(summary: dict[str, Any], workdir: str) -> str:
@@ -51,7 +53,7 @@ def _discovery(summary: dict[str, Any], workdir: str) -> str:
             **summary
         )
         + ("It FAILED when verified again." if again is None else f"Verified again: {again:.9g}.")
-        + f" It is in {Path(workdir, summary['best_file'])}"
+        + f" It is in {os.path.join(workdir, summary['best_file'])}"
     )
 
 

@@ -108,8 +108,12 @@ def _set(config: ConfigDict, key: str, value: Any) -> None:
 
 def _nearest_key(key: str, known: Mapping[str, Any]) -> str:
     """The last part counts on its own too, so `learning_rate` finds `optimizer.learning_rate`."""
-    if same := [other for other in known if other.endswith(f".{key.rpartition('.')[2]}")]:
-        return " or ".join(same)
+    section, _, name = key.rpartition(".")
+    if same := [other for other in known if other.endswith(f".{name}")]:
+        near = difflib.get_close_matches(
+            section, [other.partition(".")[0] for other in same], n=1, cutoff=0.7
+        )
+        return f"{near[0]}.{name}" if near else " or ".join(same)
 
     def likeness(candidate: str) -> float:
         pairs = [(key, candidate), (key.rpartition(".")[2], candidate.rpartition(".")[2])]

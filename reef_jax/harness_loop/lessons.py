@@ -47,7 +47,7 @@ def _correction(step: Step, trace: Trace) -> str:
             return ""
         if task is None or task.columns.get("checker"):
             return reply.text.strip()
-        score = step.runner.grader.verify(task, reply.text)
+        score = step.runner.grader.verify(task, reply.text).score
         if score is not None and score >= step.config.eval.pass_reward:
             return reply.text.strip()
     return ""

@@ -10,11 +10,12 @@ from reef_jax.core.endpoint import Scorer
 from reef_jax.core.records import Metrics, Sample
 from reef_jax.learning.losses import topk_reverse_kl
 from reef_jax.learning.scorer import FEWEST_IDS, query_for
+from reef_jax.model.hosts.calls import program
 from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.runtime import Issue
 
 
-@jax.jit(static_argnums=0)
+@program(static_argnums=0)
 def relative_change(policy: Policy, base: Weights, params: Weights) -> jax.Array:
     """|W - W_base| / |W_base| over all parameters, with an adapter counted as merged."""
 
@@ -22,7 +23,7 @@ def relative_change(policy: Policy, base: Weights, params: Weights) -> jax.Array
         return jnp.sum(jnp.square(tensor.astype(jnp.float32)))
 
     def squared_product(down: jax.Array, up: jax.Array) -> jax.Array:
-        return jnp.sum((down.T @ down) * (up @ up.T))  # Without forming the product.
+        return jnp.sum((down.mT @ down) * (up @ up.mT))  # Without forming the product.
 
     if lora := policy.settings.lora:
         downs = [name for name in params if ".lora_A." in name]
@@ -33,7 +34,9 @@ def relative_change(policy: Policy, base: Weights, params: Weights) -> jax.Array
     return jnp.sqrt(change / sum(map(squared, base.values())))
 
 
-_mean_kl = jax.jit(lambda logp, base_logp, mask: topk_reverse_kl(logp, base_logp).mean(where=mask))
+@program()
+def _mean_kl(logp: jax.Array, base_logp: jax.Array, mask: jax.Array) -> jax.Array:
+    return topk_reverse_kl(logp, base_logp).mean(where=mask)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Trains a policy on samples: packs them, adds the log-probs that the loss needs, and steps."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +14,19 @@ from reef_jax.learning.batches import Microbatch, Packing, pack
 from reef_jax.learning.losses import LossSettings, log_ratio, policy_loss, topk_loss
 from reef_jax.learning.scoring import score
 from reef_jax.learning.step import Step, TrainState, make_optimizer
+from reef_jax.model.hosts.calls import place, program
 from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.runtime import Issue, issue_here
 from reef_jax.model.sharding import sharding_for, shards
+from reef_jax.model.weights import in_compute_type
 
 PER_TOKEN_METRICS = ("entropy", "kl", "clip_fraction", "logp_gap/mean", "logp_gap/ratio")
 
 
-@jax.jit(static_argnums=(0, 1))
-def _logp(policy: Policy, chunk: int, weights: Weights, batch: Microbatch) -> jax.Array:
-    return score(policy, weights, batch, chunk=chunk).logp
+@program(static_argnums=(0, 1))
+def logp_of(policy: Policy, chunk: int, weights: Weights, batch: Microbatch) -> jax.Array:
+    logp = score(policy, weights, batch, chunk=chunk).logp
+    return jax.lax.with_sharding_constraint(logp, row_sharding(policy, batch))
 
 
 def packing_for(train: ConfigDict, policy: Policy) -> Packing:
@@ -32,6 +36,48 @@ def packing_for(train: ConfigDict, policy: Policy) -> Packing:
 
 def row_sharding(policy: Policy, batch: Microbatch) -> NamedSharding:
     return sharding_for(policy.settings.mesh, batch.tokens.shape, ("batch", None))
+
+
+@dataclass(frozen=True)
+class PolicyObjective:
+    policy: Policy
+    settings: LossSettings
+    chunk: int
+    is_against_sampler: bool
+
+    def __call__(
+        self, params: Weights, frozen: Weights, batch: Microbatch
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        scored = score(self.policy, frozen | params, batch, chunk=self.chunk)
+        logp = scored.logp
+        old_logp = jax.lax.stop_gradient(logp) if batch.old_logp is None else batch.old_logp
+        loss, sums = policy_loss(
+            logp,
+            old_logp=batch.behaviour_logp if self.is_against_sampler else old_logp,
+            behaviour_logp=batch.behaviour_logp,
+            ref_logp=batch.ref_logp,
+            advantages=batch.advantages,
+            weights=batch.loss_weights,
+            mask=batch.loss_mask,
+            segments=batch.layout.segments,
+            settings=self.settings,
+        )
+        if batch.topk_advantages is not None:
+            loss += topk_loss(scored.at_ids, batch.topk_advantages, batch.loss_weights)
+        gap = log_ratio(old_logp, batch.behaviour_logp)
+        sums |= {"tokens": batch.loss_mask.sum(), "entropy": scored.entropy.sum()}
+        if self.settings.ratio == "likelihood":  # Nothing was sampled.
+            return loss, sums
+        return loss, sums | {
+            "logp_gap/mean": jnp.sum(jnp.abs(gap), where=batch.loss_mask),
+            "logp_gap/ratio": jnp.sum(jnp.exp(gap), where=batch.loss_mask),
+        }
+
+
+def objective_for(config: ConfigDict, policy: Policy) -> PolicyObjective:
+    loss = config.loss
+    settings = LossSettings(loss.ratio, loss.clip_low, loss.clip_high, loss.kl_coef, loss.tis_cap)
+    return PolicyObjective(policy, settings, config.train.logit_chunk, loss.old_logp == "sampler")
 
 
 class Learner:
@@ -47,16 +93,14 @@ class Learner:
     ) -> None:
         """`params` are the trained tensors as they start: an adapter, or `base` itself."""
         self._config, self._policy, self._issue = config, policy, issue
-        loss = config.loss
-        self._settings = LossSettings(
-            loss.ratio, loss.clip_low, loss.clip_high, loss.kl_coef, loss.tis_cap
-        )
         self._packing = packing_for(config.train, policy)
         self._frozen = {name: tensor for name, tensor in base.items() if name not in params}
         self._reference = None
-        if loss.kl_coef or loss.log_kl:
-            self._reference = {name: w.astype(policy.settings.dtype) for name, w in base.items()}
-        self._step = Step(self._loss, make_optimizer(config.optimizer), params, issue)
+        if config.loss.kl_coef or config.loss.log_kl:
+            self._reference = in_compute_type(policy, base)
+        self._step = Step(
+            objective_for(config, policy), make_optimizer(config.optimizer), params, issue
+        )
 
     def init(self, params: Weights) -> TrainState:
         return self._step.init(params)
@@ -87,46 +131,16 @@ class Learner:
         for batch in pack(
             samples, self._packing, config.loss.aggregation, norm=config.sampling.max_new_tokens
         ):
-            rows = row_sharding(policy, batch)
-            batch = jax.device_put(batch, rows)
+            batch = place(batch, row_sharding(policy, batch))
             extra = {}
             # A single update starts from the weights that sampled, so it needs no second pass.
             if config.train.epochs * config.train.minibatches > 1:
-                extra["old_logp"] = self._issue(_logp, policy, chunk, self.weights(state), batch)
+                extra["old_logp"] = self._issue(logp_of, policy, chunk, self.weights(state), batch)
             if self._reference is not None:
                 base = policy.without_adapter()
-                extra["ref_logp"] = self._issue(_logp, base, chunk, self._reference, batch)
-            prepared.append(batch.replace(**jax.device_put(extra, rows)))
+                extra["ref_logp"] = self._issue(logp_of, base, chunk, self._reference, batch)
+            prepared.append(batch.replace(**extra))
         return prepared
-
-    def _loss(
-        self, params: Weights, frozen: Weights, batch: Microbatch
-    ) -> tuple[jax.Array, dict[str, jax.Array]]:
-        chunk = self._config.train.logit_chunk
-        scored = score(self._policy, frozen | params, batch, chunk=chunk)
-        logp = scored.logp
-        old_logp = jax.lax.stop_gradient(logp) if batch.old_logp is None else batch.old_logp
-        loss, sums = policy_loss(
-            logp,
-            old_logp=batch.behaviour_logp if self._config.loss.old_logp == "sampler" else old_logp,
-            behaviour_logp=batch.behaviour_logp,
-            ref_logp=batch.ref_logp,
-            advantages=batch.advantages,
-            weights=batch.loss_weights,
-            mask=batch.loss_mask,
-            segments=batch.layout.segments,
-            settings=self._settings,
-        )
-        if batch.topk_advantages is not None:
-            loss += topk_loss(scored.at_ids, batch.topk_advantages, batch.loss_weights)
-        gap = log_ratio(old_logp, batch.behaviour_logp)
-        sums |= {"tokens": batch.loss_mask.sum(), "entropy": scored.entropy.sum()}
-        if self._settings.ratio == "likelihood":  # Nothing was sampled.
-            return loss, sums
-        return loss, sums | {
-            "logp_gap/mean": jnp.sum(jnp.abs(gap), where=batch.loss_mask),
-            "logp_gap/ratio": jnp.sum(jnp.exp(gap), where=batch.loss_mask),
-        }
 
 
 def _summarise(reports: list[Metrics]) -> Metrics:

@@ -17,7 +17,8 @@ from reef_jax.learning.batches import Microbatch, pack
 from reef_jax.learning.learner import packing_for, row_sharding
 from reef_jax.learning.losses import PerToken
 from reef_jax.learning.step import Step, TrainState, make_optimizer
-from reef_jax.model.attention import packed_attention
+from reef_jax.model.hosts.calls import fetch, place, program
+from reef_jax.model.kernels import row_attention
 from reef_jax.model.policy import HEAD, Policy, Weights
 from reef_jax.model.runtime import Issue, issue_here
 from reef_jax.model.sharding import sharding_for
@@ -33,14 +34,14 @@ def new_parameters(policy: Policy, base: Weights, seed: int) -> Weights:
     body = new_adapter(policy, seed) or {name: w for name, w in base.items() if name != HEAD}
     mesh, width = policy.settings.mesh, policy.settings.architecture.width
     return body | {
-        name: jax.device_put(np.zeros(size, np.float32), sharding_for(mesh, (size,), (axis,)))
+        name: place(np.zeros(size, np.float32), sharding_for(mesh, (size,), (axis,)))
         for name, size, axis in ((WEIGHT, width, "width"), (BIAS, 1, None))
     }
 
 
-@jax.jit(static_argnums=0)
+@program(static_argnums=0)
 def outputs(policy: Policy, weights: Weights, batch: Microbatch) -> PerToken:
-    attend = packed_attention(batch.layout, batch.span)
+    attend = row_attention(policy.settings, batch.layout, batch.span)
     hidden, _ = policy.hidden(weights, batch.tokens, batch.layout.positions, attend)
     return hidden.astype(jnp.float32) @ weights[WEIGHT] + weights[BIAS]
 
@@ -49,6 +50,21 @@ def scalar_loss(
     token_loss: TokenLoss, values: PerToken, targets: PerToken, weights: PerToken
 ) -> jax.Array:
     return jnp.sum(weights * token_loss(jnp.where(weights > 0, values, 0.0), targets))
+
+
+@dataclasses.dataclass(frozen=True)
+class ScalarObjective:
+    policy: Policy
+    token_loss: TokenLoss
+
+    def __call__(
+        self, params: Weights, frozen: Weights, batch: Microbatch
+    ) -> tuple[jax.Array, dict]:
+        values = outputs.jitted(self.policy, frozen | params, batch)
+        errors = batch.advantages - values
+        parts = {"values": values, "errors": errors, "squared_errors": errors**2}
+        sums = {name: part.sum(where=batch.loss_mask) for name, part in parts.items()}
+        return scalar_loss(self.token_loss, values, batch.advantages, batch.loss_weights), sums
 
 
 class ScalarLearner:
@@ -61,13 +77,13 @@ class ScalarLearner:
         learning_rate: float,
         issue: Issue = issue_here,
     ) -> None:
-        self._policy, self._token_loss, self._issue = policy, token_loss, issue
+        self._policy, self._issue = policy, issue
         self._packing = packing_for(config.train, policy)
         self.first = new_parameters(policy, base, config.seed + 1)
         self._frozen = {name: tensor for name, tensor in base.items() if name not in self.first}
         constant = {"learning_rate": learning_rate, "warmup_steps": 0, "decay_steps": 0}
         optimizer = make_optimizer(ConfigDict(config.optimizer.to_dict() | constant))
-        self._step = Step(self._loss, optimizer, self.first, issue)
+        self._step = Step(ScalarObjective(policy, token_loss), optimizer, self.first, issue)
 
     def init(self, params: Weights) -> TrainState:
         return self._step.init(params)
@@ -81,7 +97,7 @@ class ScalarLearner:
         # Without targets, which have no say in a prediction, and may not exist yet.
         for batch in self._pack([dataclasses.replace(s, advantage=0.0) for s in samples]):
             arguments = self._policy, self._frozen | params, self._placed(batch)
-            values = np.asarray(self._issue(outputs, *arguments))
+            values = fetch(self._issue(outputs, *arguments))
             for owner in np.unique(batch.owners[batch.loss_mask]):
                 own = batch.loss_mask & (batch.owners == owner)
                 found[owner][np.array(samples[owner].mask)] = values[own]
@@ -91,8 +107,4 @@ class ScalarLearner:
         return pack(samples, self._packing, "seq_mean", norm=1)
 
     def _placed(self, batch: Microbatch) -> Microbatch:
-        return jax.device_put(batch, row_sharding(self._policy, batch))
-
-    def _loss(self, params: Weights, frozen: Weights, batch: Microbatch) -> tuple[jax.Array, dict]:
-        values = outputs(self._policy, frozen | params, batch)
-        return scalar_loss(self._token_loss, values, batch.advantages, batch.loss_weights), {}
+        return place(batch, row_sharding(self._policy, batch))

@@ -14,13 +14,14 @@ from reef_jax.core.records import Sample
 from reef_jax.learning.batches import SMALLEST_SPAN, Microbatch, pack
 from reef_jax.learning.learner import packing_for, row_sharding
 from reef_jax.learning.scoring import Scored, score
+from reef_jax.model.hosts.calls import fetch, place, program
 from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.runtime import Issue, issue_here
 
 FEWEST_IDS = 4  # Ids and the top K are padded to one width, so all callers share a compile.
 
 
-@jax.jit(static_argnums=(0, 1, 2))
+@program(static_argnums=(0, 1, 2))
 def _score(policy: Policy, chunk: int, top_k: int, weights: Weights, batch: Microbatch) -> Scored:
     return score(policy, weights, batch, chunk=chunk, top_k=top_k)
 
@@ -40,9 +41,9 @@ class LocalScorer:
         if all(query.last_only for query in queries):  # A judge's are short, and much alike.
             packing = dataclasses.replace(packing, min_row_tokens=SMALLEST_SPAN)
         for batch in pack(samples, packing, "token_sum", norm=1):
-            placed = jax.device_put(batch, row_sharding(self.policy, batch))
+            placed = place(batch, row_sharding(self.policy, batch))
             arguments = (self.policy, self.train.logit_chunk, width, self.weights, placed)
-            scored = jax.device_get(self.issue(_score, *arguments))
+            scored = jax.tree.map(fetch, self.issue(_score, *arguments))
             for owner in np.unique(batch.owners[batch.loss_mask]):
                 own = batch.loss_mask & (batch.owners == owner)
                 scores[owner] = Scores(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from reef_jax.learning.batches import Microbatch
-from reef_jax.model.attention import packed_attention
+from reef_jax.model.kernels import row_attention
 from reef_jax.model.policy import Policy, Weights
 
 
@@ -27,7 +27,7 @@ def score(
     Trained positions are moved to the front of their row and scored `chunk` at a time. Chunks with
     none are skipped, and the backward pass recomputes each chunk's logits instead of storing them.
     """
-    attend = packed_attention(batch.layout, batch.span)
+    attend = row_attention(policy.settings, batch.layout, batch.span)
     hidden, _ = policy.hidden(weights, batch.tokens, batch.layout.positions, attend)
     rows, length = batch.tokens.shape
     chunk = min(chunk, length)

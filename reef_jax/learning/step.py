@@ -6,6 +6,7 @@ sampler or a reference may go on holding them.
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from ml_collections import ConfigDict
 
 from reef_jax.core.records import Metrics
 from reef_jax.model.cpu_heap import cpu_heap
+from reef_jax.model.hosts.calls import programs
 from reef_jax.model.policy import Weights
 from reef_jax.model.runtime import Issue, issue_here
 
@@ -28,66 +30,123 @@ class TrainState(NamedTuple):
     optimizer: optax.OptState
 
 
-def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
+@dataclass(frozen=True)
+class AdamW:
     """The schedule never reads `steps`, so extending a run does not rewrite its past."""
 
-    def learning_rate(count: Any) -> jax.Array:
-        rate = config.learning_rate * jnp.minimum(1.0, (count + 1) / (config.warmup_steps + 1))
-        if config.decay_steps:
-            rate *= optax.cosine_decay_schedule(1.0, config.decay_steps)(count)
-        return rate
+    learning_rate: float
+    warmup_steps: int
+    decay_steps: int
+    b1: float
+    b2: float
+    eps: float
+    weight_decay: float
+    max_grad_norm: float
 
-    clip = config.max_grad_norm
-    return optax.chain(
-        optax.clip_by_global_norm(clip) if clip else optax.identity(),
-        optax.adamw(
-            learning_rate, config.b1, config.b2, config.eps, weight_decay=config.weight_decay
-        ),
+    def init(self, params: Weights) -> optax.OptState:
+        return self._chain().init(params)
+
+    def update(self, gradient: Weights, moments: optax.OptState, params: Weights) -> Any:
+        return self._chain().update(gradient, moments, params)
+
+    def _chain(self) -> optax.GradientTransformation:
+        clip = self.max_grad_norm
+        return optax.chain(
+            optax.clip_by_global_norm(clip) if clip else optax.identity(),
+            optax.adamw(self._rate, self.b1, self.b2, self.eps, weight_decay=self.weight_decay),
+        )
+
+    def _rate(self, count: Any) -> jax.Array:
+        rate = self.learning_rate * jnp.minimum(1.0, (count + 1) / (self.warmup_steps + 1))
+        return (
+            rate * optax.cosine_decay_schedule(1.0, self.decay_steps)(count)
+            if self.decay_steps
+            else rate
+        )
+
+
+def make_optimizer(config: ConfigDict) -> AdamW:
+    return AdamW(**{field.name: config[field.name] for field in fields(AdamW)})
+
+
+class Gradients(NamedTuple):
+    zeros: Any
+    accumulate: Any
+
+
+class Updates(NamedTuple):
+    init: Any
+    apply: Any
+
+
+Specs = tuple[tuple[str, tuple[int, ...], NamedSharding], ...]
+
+
+def _shardings(specs: Specs) -> tuple[dict[str, NamedSharding], NamedSharding]:
+    return {name: sharding for name, _, sharding in specs}, NamedSharding(
+        specs[0][2].mesh, PartitionSpec()
+    )
+
+
+@programs
+def _gradients(loss: Loss, specs: Specs) -> Gradients:
+    def accumulate(total: Weights, params: Weights, frozen: Weights, microbatch: Any) -> Any:
+        (value, sums), gradient = jax.value_and_grad(loss, has_aux=True)(params, frozen, microbatch)
+        return optax.tree.add(total, gradient), {"loss": value, **sums}
+
+    placed, everywhere = _shardings(specs)
+    return Gradients(
+        jax.jit(optax.tree.zeros_like, out_shardings=placed),
+        jax.jit(accumulate, donate_argnums=0, out_shardings=(placed, everywhere)),
+    )
+
+
+@programs
+def _updates(optimizer: AdamW, specs: Specs) -> Updates:
+    def apply(gradient: Weights, moments: optax.OptState, params: Weights, loss: jax.Array) -> Any:
+        norm = optax.tree.norm(gradient)
+        is_finite = jnp.isfinite(norm) & jnp.isfinite(loss)
+        updates, new_moments = optimizer.update(gradient, moments, params)
+        updated = (optax.apply_updates(params, updates), new_moments)
+        params, moments = optax.tree.where(is_finite, updated, (params, moments))
+        return params, moments, {"grad_norm": norm, "applied": is_finite}
+
+    placed, everywhere = _shardings(specs)
+    like = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape, _ in specs}
+    moments = optax.tree_map_params(
+        optimizer.init,
+        lambda _, sharding: sharding,
+        jax.eval_shape(optimizer.init, like),
+        placed,
+        transform_non_params=lambda _: everywhere,
+    )
+    return Updates(
+        jax.jit(optimizer.init, out_shardings=moments),
+        jax.jit(apply, donate_argnums=(0, 1), out_shardings=(placed, moments, everywhere)),
     )
 
 
 class Step:
     def __init__(
-        self,
-        loss: Loss,
-        optimizer: optax.GradientTransformation,
-        like: Weights,
-        issue: Issue = issue_here,
+        self, loss: Loss, optimizer: AdamW, like: Weights, issue: Issue = issue_here
     ) -> None:
-        """`like` gives the parameters' shapes and shardings."""
-        self._loss, self._optimizer, self._issue = loss, optimizer, issue
-        placed = {name: tensor.sharding for name, tensor in like.items()}
-        mesh = next(iter(placed.values())).mesh  # type: ignore[attr-defined]
-        everywhere = NamedSharding(mesh, PartitionSpec())
-        moments = optax.tree_map_params(
-            optimizer,
-            lambda _, sharding: sharding,
-            jax.eval_shape(optimizer.init, like),
-            placed,
-            transform_non_params=lambda _: everywhere,
-        )
-        self._init = jax.jit(optimizer.init, out_shardings=moments)
-        self._zeros = jax.jit(optax.tree.zeros_like, out_shardings=placed)
-        self._accumulate = jax.jit(
-            self._add_gradient, donate_argnums=0, out_shardings=(placed, everywhere)
-        )
-        self._apply = jax.jit(
-            self._apply_gradient,
-            donate_argnums=(0, 1),
-            out_shardings=(placed, moments, everywhere),
-        )
+        """`like` gives the parameters' shapes and shardings. `loss` must hash and pickle."""
+        specs = tuple((name, like[name].shape, like[name].sharding) for name in sorted(like))
+        self._issue = issue
+        self.gradients: Gradients = _gradients(loss, specs)
+        self.updates: Updates = _updates(optimizer, specs)
 
     def init(self, params: Weights) -> TrainState:
-        return TrainState(params, self._issue(self._init, params))
+        return TrainState(params, self._issue(self.updates.init, params))
 
     def __call__(
         self, state: TrainState, frozen: Weights, microbatches: Iterable[Any]
     ) -> tuple[TrainState, Metrics]:
         """One update. Metrics are the loss's sums, `loss`, `grad_norm` and `applied` (0 or 1)."""
-        gradient, parts = self._issue(self._zeros, state.params), []
+        gradient, parts = self._issue(self.gradients.zeros, state.params), []
         for microbatch in microbatches:
             gradient, sums = self._issue(
-                self._accumulate, gradient, state.params, frozen, microbatch
+                self.gradients.accumulate, gradient, state.params, frozen, microbatch
             )
             cpu_heap.release_surplus(after=sums)
             parts.append(sums)
@@ -96,23 +155,6 @@ class Step:
         parts = jax.device_get(parts)
         metrics = {name: sum(float(part[name]) for part in parts) for name in parts[0]}
         params, moments, report = self._issue(
-            self._apply, gradient, state.optimizer, state.params, metrics["loss"]
+            self.updates.apply, gradient, state.optimizer, state.params, metrics["loss"]
         )
         return TrainState(params, moments), metrics | {k: float(v) for k, v in report.items()}
-
-    def _add_gradient(
-        self, total: Weights, params: Weights, frozen: Weights, microbatch: Any
-    ) -> tuple[Weights, dict[str, jax.Array]]:
-        differentiate = jax.value_and_grad(self._loss, has_aux=True)
-        (loss, sums), gradient = differentiate(params, frozen, microbatch)
-        return optax.tree.add(total, gradient), {"loss": loss, **sums}
-
-    def _apply_gradient(
-        self, gradient: Weights, moments: optax.OptState, params: Weights, loss: jax.Array
-    ) -> tuple[Weights, optax.OptState, dict[str, jax.Array]]:
-        norm = optax.tree.norm(gradient)
-        is_finite = jnp.isfinite(norm) & jnp.isfinite(loss)
-        updates, new_moments = self._optimizer.update(gradient, moments, params)
-        updated = (optax.apply_updates(params, updates), new_moments)
-        params, moments = optax.tree.where(is_finite, updated, (params, moments))
-        return params, moments, {"grad_norm": norm, "applied": is_finite}

@@ -19,6 +19,7 @@ Queries = Float[Array, "*batch queries heads size"]
 Keys = Float[Array, "*batch keys kv_heads size"]
 # (queries, keys, values, the layer's cache) -> (output, the layer's new cache)
 Attend = Callable[[Queries, Keys, Keys, Any], tuple[Queries, Any]]
+Kernel = Callable[[Queries, Keys, Keys, Array], Queries]  # The last is [*batch, queries, keys].
 
 MASKED = -1e30  # Finite, so that a row that sees nothing gives no NaN.
 
@@ -27,6 +28,13 @@ class Layout(NamedTuple):
     positions: Int[Array, "*batch time"]
     segments: Int[Array, "*batch time"]  # From 1; 0 is padding.
     prefixes: Int[Array, "*batch time"]  # The segment that this one continues, or 0.
+
+
+class Stacked(NamedTuple):
+    """What attention gets for a cache under `scan`: that of all layers, and its own number."""
+
+    cache: Any
+    layer: Int[Array, ""]
 
 
 def visible(query: Layout, key: Layout) -> Bool[Array, "*batch queries keys"]:
@@ -54,7 +62,7 @@ def softmax_attention(
     return output / total, peak + jnp.log(total)
 
 
-def packed_attention(layout: Layout, span: int) -> Attend:
+def packed_attention(layout: Layout, span: int, kernel: Kernel | None = None) -> Attend:
     """Attention for rows in which no prompt plus reply is longer than `span`.
 
     A long row is cut into blocks. Whatever a block's tokens see before the block, its first token
@@ -62,9 +70,10 @@ def packed_attention(layout: Layout, span: int) -> Attend:
     The returned cache is the layer's keys and values.
     """
     rows, length = layout.positions.shape
+    attend = jax.tree_util.Partial(kernel or _grouped_attention)
     block = math.gcd(length, 1 << max(6, span.bit_length() - 3))
     if span + block >= length:
-        return jax.tree_util.Partial(_attend_whole, visible(layout, layout))
+        return jax.tree_util.Partial(_attend_whole, attend, visible(layout, layout))
     blocks = Layout(*(ids.reshape(rows, -1, block) for ids in layout))
     own = jnp.arange(length).reshape(-1, block)
     seen_before = visible(Layout(*(ids[..., 0] for ids in blocks)), layout)
@@ -74,20 +83,20 @@ def packed_attention(layout: Layout, span: int) -> Attend:
     index = jnp.concatenate([earlier, jnp.broadcast_to(own, (rows, *own.shape))], axis=-1)
     mask = visible(blocks, Layout(*(_take(ids, index) for ids in layout)))
     mask &= jnp.pad(is_used, ((0, 0), (0, 0), (0, block)), constant_values=True)[:, :, None]
-    return jax.tree_util.Partial(_attend_in_blocks, index, mask)
+    return jax.tree_util.Partial(_attend_in_blocks, attend, index, mask)
 
 
 def _attend_whole(
-    mask: Array, queries: Queries, keys: Keys, values: Keys, _: None
+    kernel: Kernel, mask: Array, queries: Queries, keys: Keys, values: Keys, _: None
 ) -> tuple[Queries, tuple[Keys, Keys]]:
-    return _grouped_attention(queries, keys, values, mask), (keys, values)
+    return kernel(queries, keys, values, mask), (keys, values)
 
 
 def _attend_in_blocks(
-    index: Array, mask: Array, queries: Queries, keys: Keys, values: Keys, _: None
+    kernel: Kernel, index: Array, mask: Array, queries: Queries, keys: Keys, values: Keys, _: None
 ) -> tuple[Queries, tuple[Keys, Keys]]:
     blocked = queries.reshape(*mask.shape[:3], *queries.shape[2:])
-    output = _grouped_attention(blocked, _take(keys, index), _take(values, index), mask)
+    output = kernel(blocked, _take(keys, index), _take(values, index), mask)
     return output.reshape(queries.shape), (keys, values)
 
 

@@ -17,11 +17,13 @@ from jaxtyping import Array, Float, Int
 from reef_jax.core.releases import Lora
 from reef_jax.model import rope
 from reef_jax.model.architecture import Architecture
-from reef_jax.model.attention import Attend
+from reef_jax.model.attention import Attend, Stacked
 from reef_jax.model.matmul import project
 from reef_jax.model.sharding import Axes, constrain
 
 Hidden = Float[Array, "batch time width"]
+
+ALL_LAYERS = "all"  # In a stacked tensor's name, in place of the layer's number.
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,20 @@ class DecoderSettings:
     dtype: Any = jnp.float32  # Of the computation; weights may be held wider.
     lora: Lora | None = None
     remat: bool = False
+    scan: bool = False  # The layers' weights and caches are stacked, and one layer is compiled.
+    attention: str = "xla"  # Or splash, or cudnn.
+    # For a few tokens at a time: activations move to the weights' shards, which are never gathered.
+    stationary: bool = False
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
+    def lay_out(self, x: Array, features: str | None) -> Array:
+        """Constrains an activation of shape [batch, time, features]."""
+        if self.stationary:
+            return constrain(x, self.mesh, "replicas", None, features)
+        return constrain(x, self.mesh, "batch", None, None if features == "width" else features)
 
 
 class Part(nn.Module):
@@ -49,7 +65,9 @@ class Linear(Part):
 
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
-        y = project(x, self.tensor("weight", (x.shape[-1], self.features), self.axes))
+        pin = self.settings.lay_out if self.settings.stationary else lambda x, features: x
+        weight = self.tensor("weight", (x.shape[-1], self.features), self.axes)
+        y = pin(project(pin(x, self.axes[0]), weight), self.axes[1])
         if self.bias:
             y += self.tensor("bias", (self.features,), self.axes[1:])
         lora = self.settings.lora
@@ -103,7 +121,7 @@ class MLP(Part):
             for name in ("gate_proj", "up_proj")
         )
         down = Linear(settings, shape.width, ("mlp", "width"), shape.mlp_bias, name="down_proj")
-        return down(constrain(nn.silu(gate) * up, settings.mesh, "batch", None, "mlp"))
+        return down(settings.lay_out(nn.silu(gate) * up, "mlp"))
 
 
 class Layer(Part):
@@ -112,7 +130,7 @@ class Layer(Part):
         self, x: Hidden, rotation: rope.Rotation, attend: Attend, cache: Any
     ) -> tuple[Hidden, Any]:
         settings = self.settings
-        x = constrain(x, settings.mesh, "batch", None, None)
+        x = settings.lay_out(x, "width")
         normed = RMSNorm(settings, name="input_layernorm")(x)
         mixed, cache = SelfAttention(settings, name="self_attn")(normed, rotation, attend, cache)
         x += mixed
@@ -125,6 +143,15 @@ class Layers(Part):
     def __call__(
         self, x: Hidden, rotation: rope.Rotation, attend: Attend, cache: Sequence[Any] | None
     ) -> tuple[Hidden, list[Any]]:
+        if self.settings.scan and not self.is_initializing():
+            return _scan_layers(
+                self.settings,
+                self.get_variable("params", ALL_LAYERS),
+                x,
+                rotation,
+                attend,
+                cache and cache[0],
+            )
         updated = []
         for index, entry in enumerate(cache or [None] * self.settings.architecture.layers):
             if self.is_initializing():
@@ -134,6 +161,28 @@ class Layers(Part):
                 x, entry = _apply_layer(self.settings, params, x, rotation, attend, entry)
             updated.append(entry)
         return x, updated
+
+
+def _scan_layers(
+    settings: DecoderSettings,
+    params: Any,
+    x: Hidden,
+    rotation: rope.Rotation,
+    attend: Attend,
+    cache: Any,
+) -> tuple[Hidden, list[Any]]:
+    """A cache is carried whole and written in place: slicing a layer out of it would copy that."""
+
+    def one(carried: tuple[Hidden, Any], layer: tuple[Any, Array]) -> tuple[Any, Any]:
+        (x, cache), (params, index) = carried, layer
+        x, entry = _apply_layer(
+            settings, params, x, rotation, attend, cache and Stacked(cache, index)
+        )
+        return ((x, entry), None) if cache else ((x, None), entry)
+
+    layers = params, jnp.arange(settings.architecture.layers)
+    (x, cache), computed = jax.lax.scan(one, (settings.lay_out(x, "width"), cache), layers)
+    return x, [cache or computed]
 
 
 @jax.jit(static_argnums=0)
@@ -160,7 +209,7 @@ class Decoder(Part):
         cache: Sequence[Any] | None = None,
     ) -> tuple[Hidden, list[Any]]:
         settings = self.settings
-        x = TokenTable(settings, name="embed_tokens")()[tokens]
+        x = settings.lay_out(TokenTable(settings, name="embed_tokens")()[tokens], "width")
         rotation = rope.rotation_at(positions, settings.architecture)
         x, cache = Layers(settings, name="layers")(x, rotation, attend, cache)
         return RMSNorm(settings, name="norm")(x), cache

@@ -38,14 +38,14 @@ project.defvjp(lambda x, weight: (_product(x, weight), (x, weight)), _backward)
 
 
 def project_onto_rows(
-    x: Float[Array, "batch time inputs"], table: Float[Array, "outputs inputs"]
+    x: Float[Array, "batch time inputs"], table: Float[Array, "outputs inputs"], platform: str
 ) -> Float[Array, "batch time outputs"]:
     """`x @ table.T`, in float32."""
     exact: dict[str, Any] = {
         "precision": matmul_precision(x.dtype),
         "preferred_element_type": jnp.float32,
     }
-    if x.shape[1] > 1 or x.shape[0] == 1 or jax.default_backend() != "cpu":
+    if x.shape[1] > 1 or x.shape[0] == 1 or platform != "cpu":
         return jnp.einsum("bti,oi->bto", x, table, **exact)
     # XLA's CPU backend repacks the right operand on every call, which costs more than decoding's
     # few rows of arithmetic. The barrier stops it from swapping the two back.

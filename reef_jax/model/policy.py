@@ -16,7 +16,7 @@ from flax import traverse_util
 from jaxtyping import Array, Float, Int
 
 from reef_jax.model.attention import MASKED, Attend
-from reef_jax.model.decoder import Decoder, DecoderSettings, Hidden
+from reef_jax.model.decoder import ALL_LAYERS, Decoder, DecoderSettings, Hidden
 from reef_jax.model.matmul import project_onto_rows
 from reef_jax.model.sharding import Axes, constrain
 
@@ -50,13 +50,23 @@ class Policy:
     def logits(self, weights: Weights, hidden: Hidden) -> Float[Array, "batch time vocabulary"]:
         """In float32, whatever the compute type."""
         head = weights[EMBEDDING if self.settings.architecture.tied else HEAD]
-        logits = project_onto_rows(hidden, head.astype(hidden.dtype))
+        settings = self.settings
+        logits = project_onto_rows(
+            settings.lay_out(hidden, "width"), head.astype(hidden.dtype), settings.platform
+        )
+        logits = settings.lay_out(logits, "vocabulary")
         if self.usable_ids < len(head):
             logits = jnp.where(jnp.arange(len(head)) < self.usable_ids, logits, MASKED)
         return constrain(logits, self.settings.mesh, "batch", None, "vocabulary")
 
     def without_adapter(self) -> "Policy":
-        return replace(self, settings=replace(self.settings, lora=None))
+        return self.changed(lora=None)
+
+    def changed(self, **settings: Any) -> "Policy":
+        return replace(self, settings=replace(self.settings, **settings))
+
+    def __reduce__(self) -> tuple:
+        return Policy, (self.settings, self.usable_ids)  # Without the cached `tensors`.
 
     @functools.cached_property
     def tensors(self) -> dict[str, TensorSpec]:
@@ -73,9 +83,13 @@ class Policy:
         boxes: dict[str, nn.Partitioned] = traverse_util.flatten_dict(
             {"model": jax.eval_shape(declare)}, sep="."
         )
-        specs = {
-            name.replace(".0.", f".{layer}."): TensorSpec(box.value.shape, box.names)
-            for layer in range(architecture.layers)
-            for name, box in boxes.items()
-        }
+        specs = {}
+        for layer in [ALL_LAYERS] if self.settings.scan else range(architecture.layers):
+            for name, box in boxes.items():
+                stack = int(self.settings.scan and ".0." in name)
+                shape, axes = (
+                    (architecture.layers,) * stack + box.value.shape,
+                    (None,) * stack + box.names,
+                )
+                specs[name.replace(".0.", f".{layer}.")] = TensorSpec(shape, axes)
         return specs if architecture.tied else {**specs, HEAD: specs[EMBEDDING]}

@@ -14,6 +14,7 @@ Axes = tuple[str | None, ...]
 MESH_AXES = ("data", "fsdp", "tensor")
 RULES = {
     "batch": ("data", "fsdp"),
+    "replicas": ("data",),  # Of rows, while the weights stay where they are.
     "width": ("fsdp",),  # Of weights only: activations keep their width whole.
     "heads": ("tensor",),
     "mlp": ("tensor",),

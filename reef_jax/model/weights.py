@@ -13,6 +13,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from reef_jax.core.errors import UserError
+from reef_jax.model.decoder import ALL_LAYERS
+from reef_jax.model.hosts.calls import fetch, on_all_hosts, place
 from reef_jax.model.policy import EMBEDDING, HEAD, Policy, Weights
 from reef_jax.model.sharding import sharding_for
 from reef_jax.model.tensor_files import TensorFolder
@@ -37,6 +39,7 @@ def _sharding(policy: Policy, name: str) -> NamedSharding:
 
 def check_base_tensors(policy: Policy, stored: TensorFolder) -> None:
     """A missing, unused or misshapen tensor means that config.json describes another model."""
+    policy = policy.changed(scan=False)
     expected = base_names(policy)
     unused = {name for name in stored.shapes if not name.endswith("inv_freq")} - set(expected)
     missing = set(expected) - set(stored.shapes)
@@ -58,71 +61,119 @@ def check_base_tensors(policy: Policy, stored: TensorFolder) -> None:
             )
 
 
-def load_weights(policy: Policy, stored: TensorFolder, names: Iterable[str], dtype: Any) -> Weights:
-    like = {
+def specs_of(policy: Policy, names: Iterable[str], dtype: Any) -> dict[str, Any]:
+    return {
         n: jax.ShapeDtypeStruct(policy.tensors[n].shape, dtype, sharding=_sharding(policy, n))
         for n in names
     }
-    return load_like(like, stored)
+
+
+def load_weights(policy: Policy, stored: TensorFolder, names: Iterable[str], dtype: Any) -> Weights:
+    return load_like(specs_of(policy, names, dtype), stored)
 
 
 def load_like(like: Mapping[str, Any], stored: TensorFolder) -> Weights:
-    """Reads each shard straight from the file, so no host holds the whole model."""
+    """Each host reads its own shards straight from the file, so none holds the whole model."""
+    return on_all_hosts(_load, dict(like), stored)
 
-    def read(name: str, index: Any) -> np.ndarray:
+
+def _load(like: Mapping[str, Any], stored: TensorFolder) -> Weights:
+    def read(dtype: Any, name: str, index: Any) -> np.ndarray:
         part = (
             stored.read(name, index[::-1]).T if _is_transposed(name) else stored.read(name, index)
         )
-        return np.ascontiguousarray(part).astype(like[name].dtype, copy=False)
+        return np.ascontiguousarray(part).astype(dtype, copy=False)
+
+    def shard(name: str, index: Any) -> np.ndarray:
+        dtype, layers = like[name].dtype, _layer_names(name, like[name].shape)
+        return (
+            np.stack([read(dtype, each, index[1:]) for each in layers])
+            if layers
+            else read(dtype, name, index)
+        )
 
     return {
-        name: jax.make_array_from_callback(each.shape, each.sharding, functools.partial(read, name))
+        name: jax.make_array_from_callback(
+            each.shape, each.sharding, functools.partial(shard, name)
+        )
         for name, each in like.items()
     }
 
 
+def _layer_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """The stored names of a stacked tensor's layers. Another tensor has none."""
+    stacked = f".{ALL_LAYERS}."
+    return [name.replace(stacked, f".{layer}.") for layer in range(shape[0] * (stacked in name))]
+
+
 def stored_form(weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
+    """One layer's tensor at a time."""
     for name in sorted(weights):
-        tensor = np.asarray(weights[name])
-        yield name, tensor.T if _is_transposed(name) else tensor
+        parts: dict[Any, str] = dict(enumerate(_layer_names(name, weights[name].shape))) or {
+            None: name
+        }
+        for layer, stored in parts.items():
+            tensor = fetch(weights[name], layer)
+            yield stored, tensor.T if _is_transposed(name) else tensor
+
+
+def in_compute_type(policy: Policy, weights: Weights) -> Weights:
+    """Narrows float32 master weights once, where the decode loop would do it for every token."""
+    dtype = policy.settings.dtype
+    wide = {name: tensor for name, tensor in weights.items() if tensor.dtype != dtype}
+    return weights | (on_all_hosts(_cast, wide, dtype) if wide else {})
+
+
+def _cast(weights: Weights, dtype: Any) -> Weights:
+    return {name: tensor.astype(dtype) for name, tensor in weights.items()}
 
 
 def new_adapter(policy: Policy, seed: int) -> Weights:
     """A is uniform within 1/sqrt(inputs) and B is zero, so the policy starts as the base model."""
-    adapter = {}
-    for name in adapter_names(policy):
-        shape = policy.tensors[name].shape
+    return on_all_hosts(_new_adapter, policy, seed) if policy.settings.lora else {}
+
+
+def _new_adapter(policy: Policy, seed: int) -> Weights:
+    def new(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if layers := _layer_names(name, shape):
+            return np.stack([new(each, shape[1:]) for each in layers])
         bound = shape[0] ** -0.5 if ".lora_A." in name else 0.0
         values = np.random.default_rng([seed, zlib.crc32(name.encode())]).uniform(0, 2, shape)
-        scaled = (values * bound - bound).astype(np.float32)
-        adapter[name] = jax.device_put(scaled, _sharding(policy, name))
-    return adapter
+        return (values * bound - bound).astype(np.float32)
+
+    return {
+        n: place(new(n, policy.tensors[n].shape), _sharding(policy, n))
+        for n in adapter_names(policy)
+    }
 
 
 def random_base(policy: Policy, seed: int, dtype: Any) -> Weights:
     """Weights of the right shape and scale, made on the devices, for measuring speed."""
+    return on_all_hosts(_random_base, policy, seed, dtype)
 
+
+def _random_base(policy: Policy, seed: int, dtype: Any) -> Weights:
     @functools.cache
-    def maker(shape: tuple[int, ...], sharding: NamedSharding) -> Any:
-        def make(key: jax.Array) -> jax.Array:
-            if len(shape) == 1:
+    def maker(shape: tuple[int, ...], sharding: NamedSharding, is_scale: bool) -> Any:
+        def make(number: jax.Array) -> jax.Array:
+            if is_scale:
                 return jnp.ones(shape, dtype)
-            return jax.random.uniform(key, shape, dtype, -1, 1) / math.sqrt(min(shape))
+            key = jax.random.fold_in(jax.random.key(seed), number)
+            return jax.random.uniform(key, shape, dtype, -1, 1) / math.sqrt(min(shape[-2:]))
 
         return jax.jit(make, out_shardings=sharding)
 
-    names = base_names(policy)
-    keys = jax.random.split(jax.random.key(seed), len(names))
     return {
-        name: maker(policy.tensors[name].shape, _sharding(policy, name))(key)
-        for name, key in zip(names, keys, strict=True)
+        name: maker(policy.tensors[name].shape, _sharding(policy, name), "norm" in name)(number)
+        for number, name in enumerate(base_names(policy))
     }
 
 
 def hash_in_memory(weights: Weights) -> str:
     """Of the arrays as the devices hold them, one at a time."""
     digest = hashlib.sha256()
-    for name in sorted(weights):
+    for name, tensor in stored_form(weights):
         digest.update(name.encode())
-        digest.update(np.array(weights[name], order="C").reshape(-1).view(np.uint8).data)
+        held = tensor.T if _is_transposed(name) else tensor
+        digest.update(np.array(held, order="C").reshape(-1).view(np.uint8).data)
     return digest.hexdigest()

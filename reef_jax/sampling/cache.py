@@ -1,24 +1,23 @@
 """The KV cache: a pool of prompts, and slots that each point at one and hold their own reply.
 
-A prompt is stored once, however many slots read it. Its readers' queries are gathered to it, which
-moves far less memory than gathering its keys to each of them. A server's cache has no pool: each
-slot holds a whole conversation, which its next turn extends.
+A prompt is stored once, however many slots read it. A server's cache has no pool: each slot holds a
+whole conversation, which its next turn extends.
 """
 
-import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, Int
 
-from reef_jax.model.attention import MASKED, Attend, Keys, Queries, softmax_attention
+from reef_jax.model.attention import Keys
 from reef_jax.model.decoder import DecoderSettings
-from reef_jax.model.sharding import sharding_for
+from reef_jax.model.sharding import sharding_for, shards
 
 BLOCK = 64  # Tokens read or moved at a time.
-READ_WHOLE = 512  # Up to here, a loop costs more than it saves.
-Part = tuple[Array, Array]  # Attention over some of the keys, and the log of their total weight.
+Pair = tuple[Array, Array]  # Keys and values.
 
 
 class CacheShape(NamedTuple):
@@ -48,19 +47,25 @@ class Seating(NamedTuple):
     prefix_lengths: Int[Array, "prefixes"]
 
 
-Cache = list[LayerCache]
+Cache = list[LayerCache]  # Under `scan` it has one entry, whose arrays have a first axis of layers.
 
 
 def cache_spec(settings: DecoderSettings, shape: CacheShape) -> Cache:
     """The cache's shapes, types and shardings."""
 
+    model = settings.architecture
+    stack = (model.layers,) * settings.scan
+
     def spec(rows: int, tokens: int) -> jax.ShapeDtypeStruct:
-        size = (rows, settings.architecture.kv_heads, tokens, settings.architecture.head_size)
-        sharding = sharding_for(settings.mesh, size, ("batch", "heads", None, None))
-        return jax.ShapeDtypeStruct(size, settings.dtype, sharding=sharding)
+        size = (*stack, rows, model.kv_heads, tokens, model.head_size)
+        return jax.ShapeDtypeStruct(size, settings.dtype, sharding=_sharding(settings.mesh, size))
 
     shared, own = spec(shape.prefixes, shape.prefix_tokens), spec(shape.slots, shape.new_tokens)
-    return [LayerCache._make([shared, shared, own, own])] * settings.architecture.layers
+    return [LayerCache._make([shared, shared, own, own])] * (1 if stack else model.layers)
+
+
+def _sharding(mesh: Mesh, size: tuple[int, ...]) -> NamedSharding:
+    return sharding_for(mesh, size, (None,) * (len(size) - 4) + ("batch", "heads", None, None))
 
 
 def store_prefixes(
@@ -69,7 +74,7 @@ def store_prefixes(
     """An entry past the end of the pool marks a padding row, which is dropped."""
 
     def store(pool: Array, new: Keys) -> Array:
-        return pool.at[entries, :, : new.shape[1]].set(new.swapaxes(1, 2), mode="drop")
+        return pool.at[..., entries, :, : new.shape[-3], :].set(new.swapaxes(-3, -2), mode="drop")
 
     return [
         layer._replace(
@@ -80,121 +85,66 @@ def store_prefixes(
     ]
 
 
-def take_block(
-    cache: Cache, slot: Int[Array, ""], start: Int[Array, ""]
-) -> list[tuple[Array, Array]]:
+def take_block(mesh: Mesh, cache: Cache, slot: Int[Array, ""], start: Int[Array, ""]) -> list[Pair]:
     """Apart from `put_block`: in one program with it, XLA would copy the whole cache."""
-    _, kv_heads, _, size = cache[0].keys.shape
-    corner, extent = (slot, 0, start, 0), (1, kv_heads, BLOCK, size)
-    cut = functools.partial(jax.lax.dynamic_slice, start_indices=corner, slice_sizes=extent)
-    return [(cut(layer.keys), cut(layer.values)) for layer in cache]
+
+    def take(row: Array, is_here: Any, stored: Pair, _: None) -> tuple[Pair, Pair]:
+        return stored, (_cut(stored[0], row, start), _cut(stored[1], row, start))
+
+    return [at_slot(mesh, take, slot, (layer.keys, layer.values), None, -3)[1] for layer in cache]
 
 
 def put_block(
-    cache: Cache, slot: Int[Array, ""], start: Int[Array, ""], block: list[tuple[Array, Array]]
+    mesh: Mesh, cache: Cache, slot: Int[Array, ""], start: Int[Array, ""], block: list[Pair]
 ) -> Cache:
-    put = functools.partial(jax.lax.dynamic_update_slice, start_indices=(slot, 0, start, 0))
+    def put(row: Array, is_here: Any, stored: Pair, new: Pair) -> tuple[Pair, None]:
+        def write(old: Array, part: Array) -> Array:
+            part = part if is_here is True else jnp.where(is_here, part, _cut(old, row, start))
+            return jax.lax.dynamic_update_slice(old, part, _corner(old, row, start))
+
+        return jax.tree.map(write, stored, new), None
+
     return [
-        layer._replace(keys=put(layer.keys, keys), values=put(layer.values, values))
-        for layer, (keys, values) in zip(cache, block, strict=True)
+        LayerCache(*layer[:2], *at_slot(mesh, put, slot, (layer.keys, layer.values), new, -3)[0])
+        for layer, new in zip(cache, block, strict=True)
     ]
 
 
-def cached_attention(
-    seating: Seating | None, lengths: Int[Array, "width"], active: Bool[Array, "width"]
-) -> Attend:
-    """Attention for one new token in each of the first slots, which is written at `lengths`."""
-    return jax.tree_util.Partial(_attend, seating, lengths, active)
+def _corner(stored: Array, row: Array, start: Array) -> tuple[Any, ...]:
+    return (0,) * (stored.ndim - 4) + (row, 0, start, 0)
 
 
-def _attend(
-    seating: Seating | None,
-    lengths: Array,
-    active: Array,
-    queries: Queries,
-    keys: Keys,
-    values: Keys,
-    cache: LayerCache,
-) -> tuple[Queries, LayerCache]:
-    _, kv_heads, capacity, size = cache.keys.shape
-    # An idle slot may be full, or hold what a later request will use: its write is dropped.
-    slots, places = jnp.arange(len(lengths)), jnp.where(active, lengths, capacity)
-    cache = cache._replace(
-        keys=cache.keys.at[slots, :, places].set(keys[:, 0], mode="drop"),
-        values=cache.values.at[slots, :, places].set(values[:, 0], mode="drop"),
-    )
-    folded = queries.reshape(len(slots), kv_heads, -1, size)
-    output = _read(folded, cache.keys, cache.values, 0, jnp.where(active, lengths + 1, 0)[:, None])
-    if seating is not None:
-        output = _merge(output, _read_prefixes(folded, seating, cache))
-    return output[0].astype(queries.dtype).reshape(queries.shape), cache
-
-
-def _read_prefixes(folded: Array, seating: Seating, cache: LayerCache) -> Part:
-    prefixes, seats = seating.readers.shape
-    _, kv_heads, _, size = folded.shape
-    seated = folded[seating.readers].swapaxes(1, 2).reshape(prefixes, kv_heads, -1, size)
-    output, mass = (
-        part.reshape(prefixes, kv_heads, seats, -1, part.shape[-1])[seating.prefix, :, seating.seat]
-        for part in _read(
-            seated, cache.prefix_keys, cache.prefix_values, 0, seating.prefix_lengths[:, None]
-        )
-    )
-    return output, mass
-
-
-def extending_attention(slot: Int[Array, ""], positions: Int[Array, "time"]) -> Attend:
-    """Attention for the next tokens of one slot's prompt, which join what the slot holds."""
-    return jax.tree_util.Partial(_extend, slot, positions)
-
-
-def _extend(
-    slot: Array, positions: Array, queries: Queries, keys: Keys, values: Keys, cache: LayerCache
-) -> tuple[Queries, LayerCache]:
-    _, kv_heads, _, size = cache.keys.shape
-    cache = cache._replace(
-        keys=cache.keys.at[slot, :, positions].set(keys[0], mode="drop"),
-        values=cache.values.at[slot, :, positions].set(values[0], mode="drop"),
-    )
-    by_head = queries.reshape(1, len(positions), kv_heads, -1).swapaxes(1, 2)
-    folded = by_head.reshape(1, kv_heads, -1, size)
-    ends = jnp.repeat(positions + 1, folded.shape[2] // len(positions))[None]
-    output, _ = _read(folded, cache.keys, cache.values, slot, ends)
-    unfolded = output.astype(queries.dtype).reshape(by_head.shape).swapaxes(1, 2)
-    return unfolded.reshape(queries.shape), cache
-
-
-def _read(
-    queries: Float[Array, "rows kv_heads queries size"],
-    keys: Array,
-    values: Array,
-    first_row: int | Array,
-    ends: Int[Array, "rows #queries"],
-) -> Part:
-    """Each query sees its row's keys up to its end. A long cache is read only as far as is used."""
-    rows, kv_heads, _, size = queries.shape
-    capacity = keys.shape[2]
-    # A turn of the loop costs an accelerator far more than a CPU, next to the reading.
-    block = BLOCK if jax.default_backend() == "cpu" else READ_WHOLE
-    block = block if capacity > READ_WHOLE else capacity
-
-    def read_block(index: int | Array) -> Part:
-        # The last block of a cache may overlap the one before it.
-        start = jnp.minimum(index * block, capacity - block)
-        corner, extent = (first_row, 0, start, 0), (rows, kv_heads, block, size)
-        places = start + jnp.arange(block)
-        is_seen = (places >= index * block) & (places < ends[:, None, :, None])
-        parts = (jax.lax.dynamic_slice(stored, corner, extent) for stored in (keys, values))
-        return softmax_attention(queries, next(parts), next(parts), is_seen)
-
-    if block == capacity:
-        return read_block(0)
-    nothing = jnp.zeros(queries.shape), jnp.full((*queries.shape[:-1], 1), MASKED)
-    return jax.lax.fori_loop(
-        0, -(-ends.max() // block), lambda index, so_far: _merge(so_far, read_block(index)), nothing
+def _cut(stored: Array, row: Array, start: Array) -> Array:
+    *stack, _, kv_heads, _, size = stored.shape
+    return jax.lax.dynamic_slice(
+        stored, _corner(stored, row, start), (*stack, 1, kv_heads, BLOCK, size)
     )
 
 
-def _merge(one: Part, other: Part) -> Part:
-    share = jax.nn.sigmoid(one[1] - other[1])
-    return share * one[0] + (1 - share) * other[0], jnp.logaddexp(one[1], other[1])
+def at_slot(
+    mesh: Mesh,
+    work: Callable[..., tuple[Pair, Any]],
+    slot: Array,
+    stored: Pair,
+    data: Any,
+    heads_axis: int,
+) -> tuple[Pair, Any]:
+    """Calls `work(row, is_here, stored, data)` on every device, and keeps the owner's result.
+
+    Left to itself, XLA would gather the whole cache in order to index it by a traced slot.
+    """
+    spec = _sharding(mesh, stored[0].shape).spec
+    if not (rows := spec[-4]) or shards(mesh, "batch") == 1:
+        return work(slot, True, stored, data)
+
+    def local(stored: Pair, data: Any) -> tuple[Pair, Any]:
+        owner, row = jnp.divmod(slot, stored[0].shape[-4])
+        is_here = owner == jax.lax.axis_index(rows)
+        stored, result = work(row, is_here, stored, data)
+        return stored, jax.tree.map(lambda x: jax.lax.psum(jnp.where(is_here, x, 0), rows), result)
+
+    rank = jax.tree.leaves([data, stored])[0].ndim
+    specs = spec, PartitionSpec(*[None] * (rank + heads_axis), spec[-3])
+    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)(
+        stored, data
+    )

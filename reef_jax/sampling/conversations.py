@@ -17,7 +17,7 @@ from reef_jax.core.buckets import round_up
 from reef_jax.core.errors import RunError
 from reef_jax.core.futures import fail, succeed
 from reef_jax.core.records import Completion
-from reef_jax.model.policy import Weights
+from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.sharding import shards
 from reef_jax.sampling.cache import BLOCK, CacheShape
 from reef_jax.sampling.programs import programs_for
@@ -54,14 +54,19 @@ class _Content:
     last_used: int = 0
 
 
+def conversation_cache(policy: Policy, slots: int, context: int) -> CacheShape:
+    return CacheShape(
+        slots, 0, 0, 0, round_up(context, BLOCK), min(MOST_ALTERNATIVES, policy.usable_ids)
+    )
+
+
 class Conversations:
     """All but `submit` runs on the device thread."""
 
     def __init__(self, sampler: Sampler, *, context: int, prefill_tokens: int) -> None:
         slots, policy = sampler.max_slots, sampler.policy
-        alternatives = min(MOST_ALTERNATIVES, policy.usable_ids)
-        self._capacity = round_up(context, BLOCK)
-        shape = CacheShape(slots, 0, 0, 0, self._capacity, alternatives)
+        shape = conversation_cache(policy, slots, context)
+        self._capacity = shape.new_tokens
         self._programs = programs_for(policy, sampler.end_ids, shape)
         self._slots = SlotTable(slots, sampler.end_ids, sampler.decode)
         narrower = (WIDTH_FACTOR**power for power in range(slots.bit_length()))

@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from reef_jax.model.attention import Keys, Layout, packed_attention
+from reef_jax.model.attention import Keys, Layout
+from reef_jax.model.kernels import row_attention
 from reef_jax.model.policy import Policy, Weights
-from reef_jax.sampling.cache import Cache, Seating, cached_attention, extending_attention
+from reef_jax.sampling.cache import Cache, Seating
+from reef_jax.sampling.cached_attention import cached_attention, extending_attention
 from reef_jax.sampling.draw import draw, likeliest
 
 CHUNK_TOKENS = 16
@@ -48,7 +50,9 @@ def prefill(
     """Each layer's keys and values. Rows are padded on the right, where no real token looks."""
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     layout = Layout(positions, jnp.ones_like(tokens), jnp.zeros_like(tokens))
-    return policy.hidden(weights, tokens, positions, packed_attention(layout, tokens.shape[1]))[1]
+    return policy.hidden(
+        weights, tokens, positions, row_attention(policy.settings, layout, tokens.shape[1])
+    )[1]
 
 
 def extend(
@@ -61,8 +65,10 @@ def extend(
 ) -> Cache:
     """Adds a piece of a prompt to a slot. What padding writes is overwritten before use."""
     positions = start + jnp.arange(len(tokens))
-    attend = extending_attention(slot, positions)
-    return policy.hidden(weights, tokens[None], positions[None], attend, cache)[1]
+    attend = extending_attention(policy.settings, slot, positions)
+    return policy.changed(stationary=True).hidden(
+        weights, tokens[None], positions[None], attend, cache
+    )[1]
 
 
 def decode_chunk(
@@ -79,7 +85,7 @@ def decode_chunk(
 
     `slots` may describe only the first of the cache's slots, and the others then cost nothing.
     """
-    ends = jnp.array(end_ids, jnp.int32)
+    policy, ends = policy.changed(stationary=True), jnp.array(end_ids, jnp.int32)
     is_end = jnp.isin(jnp.arange(policy.settings.architecture.vocabulary), ends)
     starts = 0 if seating is None else seating.prefix_lengths[seating.prefix]
     keys = jax.random.wrap_key_data(slots.key, impl="threefry2x32")
@@ -90,7 +96,7 @@ def decode_chunk(
 
     def advance(state: tuple[Array, Cache, Chunk]) -> tuple[Array, Cache, Chunk]:
         index, cache, (slots, *drawn) = state
-        attend = cached_attention(seating, slots.held + slots.length, slots.active)
+        attend = cached_attention(policy.settings, seating, slots.held + slots.length, slots.active)
         positions = (starts + slots.held + slots.length)[:, None]
         hidden, cache = policy.hidden(weights, slots.last_token[:, None], positions, attend, cache)
         logits = policy.logits(weights, hidden)[:, 0]

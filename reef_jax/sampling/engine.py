@@ -13,8 +13,10 @@ from typing import Any
 
 import jax
 
+from reef_jax.core import preemption
 from reef_jax.core.errors import RunError
 from reef_jax.core.futures import settle
+from reef_jax.model.hosts import calls
 from reef_jax.sampling.conversations import Conversations, HeldWeights, Job
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ class Engine:
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._compiled: set[Any] = set()
         self._has_work, self._is_closed = threading.Event(), False
+        self.is_preemptible = False  # A server lets its requests finish instead.
         self._closing = threading.Lock()
         self._thread = threading.Thread(target=self._work, name="device", daemon=True)
         self._thread.start()
@@ -43,8 +46,9 @@ class Engine:
         """Runs a jitted function on the device thread. The caller's thread does the compiling."""
         leaves, structure = jax.tree.flatten(arguments)
         shapes = (x if isinstance(x, int) else getattr(x, "shape", None) for x in leaves)
-        if (signature := (program, structure, *shapes)) not in self._compiled:
-            program.lower(*arguments).compile()
+        # Hosts with GPUs share the work of a compile, so there one may not compile alone.
+        if (signature := (program, structure, *shapes)) not in self._compiled and not calls.host:
+            program.jitted.lower(*arguments).compile()
             self._compiled.add(signature)
         return self.call(program, *arguments)
 
@@ -77,6 +81,9 @@ class Engine:
 
     def _decode_a_round(self) -> bool:
         if self._conversations.is_idle:
+            return False
+        if self.is_preemptible and preemption.requested.is_set():
+            self._conversations.fail_all(preemption.PreemptedError(), and_waiting=True)
             return False
         try:
             self._conversations.advance()

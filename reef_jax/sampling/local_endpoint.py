@@ -15,9 +15,9 @@ from reef_jax.core.records import Completion, Request, SamplingSettings
 from reef_jax.core.reply_format import ReplyFormat
 from reef_jax.core.seeds import Stream
 from reef_jax.model.policy import Policy, Weights
+from reef_jax.model.weights import in_compute_type
 from reef_jax.sampling.conversations import HeldWeights, Job
 from reef_jax.sampling.engine import Engine
-from reef_jax.sampling.programs import in_compute_type
 from reef_jax.sampling.replies import Reply
 
 COLDEST = 1e-5  # Below this, a temperature is greedy: dividing by it could overflow.

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from reef_jax.model.policy import Policy, Weights
+from reef_jax.model.hosts.calls import programs
+from reef_jax.model.policy import Policy
 from reef_jax.sampling import decode
 from reef_jax.sampling.cache import (
     Cache,
@@ -30,10 +31,13 @@ class Programs(NamedTuple):
     decode_chunk: Callable[..., tuple[Cache, decode.Chunk]]
 
 
-_prefill = jax.jit(decode.prefill, static_argnums=0)
-
-
 @functools.cache
+def _prefill_for(policy: Policy) -> Callable[..., list]:
+    """It does not depend on the cache's shape."""
+    return jax.jit(functools.partial(decode.prefill, policy))
+
+
+@programs
 def programs_for(policy: Policy, end_ids: tuple[int, ...], shape: CacheShape) -> Programs:
     spec = cache_spec(policy.settings, shape)
     placed = jax.tree.map(lambda leaf: leaf.sharding, spec)
@@ -44,19 +48,18 @@ def programs_for(policy: Policy, end_ids: tuple[int, ...], shape: CacheShape) ->
 
     return Programs(
         jax.jit(empty_cache, out_shardings=placed),
-        functools.partial(_prefill, policy),
+        _prefill_for(policy),
         jax.jit(store_prefixes, donate_argnums=0, out_shardings=placed),
         jax.jit(functools.partial(decode.extend, policy), donate_argnums=1, out_shardings=placed),
-        jax.jit(take_block, out_shardings=everywhere),
-        jax.jit(put_block, donate_argnums=0, out_shardings=placed),
+        jax.jit(functools.partial(take_block, policy.settings.mesh), out_shardings=everywhere),
+        jax.jit(
+            functools.partial(put_block, policy.settings.mesh),
+            donate_argnums=0,
+            out_shardings=placed,
+        ),
         jax.jit(
             functools.partial(decode.decode_chunk, policy, end_ids, shape.alternatives),
             donate_argnums=1,
             out_shardings=(placed, everywhere),
         ),
     )
-
-
-def in_compute_type(policy: Policy, weights: Weights) -> Weights:
-    """Narrows float32 master weights once, where the decode loop would do it for every token."""
-    return {name: tensor.astype(policy.settings.dtype) for name, tensor in weights.items()}

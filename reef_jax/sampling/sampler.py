@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from reef_jax.core import preemption
 from reef_jax.core.buckets import bucket, round_up
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Completion, Request
@@ -33,6 +34,7 @@ class Sampler:
             scheduler.submit(ticket, requests[ticket])
         finished: dict[int, Completion] = {}
         while not scheduler.is_idle:
+            preemption.check()
             finished.update(scheduler.advance())
         return [finished[ticket] for ticket in range(len(requests))]
 

@@ -14,9 +14,10 @@ from reef_jax.core.errors import UserError
 from reef_jax.core.records import Completion, Request
 from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.sharding import shards
+from reef_jax.model.weights import in_compute_type
 from reef_jax.sampling.cache import CacheShape, Seating
 from reef_jax.sampling.decode import CHUNK_TOKENS
-from reef_jax.sampling.programs import in_compute_type, programs_for
+from reef_jax.sampling.programs import programs_for
 from reef_jax.sampling.replies import Decode, Reply
 from reef_jax.sampling.slots import SlotTable
 
@@ -42,7 +43,7 @@ class Scheduler:
         self._entries: dict[tuple[int, ...], int] = {}  # Each stored prompt's place in the pool.
         self._taken = np.zeros((shape.prefixes, shape.seats), bool)
         self._slots = SlotTable(shape.slots, end_ids, decode)
-        self._seating: Any = _empty_seating(shape)
+        self._seating: Any = empty_seating(shape)
 
     def submit(self, ticket: int, request: Request) -> None:
         # JAX clamps an index that is out of range, so an overrun would corrupt silently.
@@ -118,6 +119,6 @@ class Scheduler:
             self._cache = self._programs.store_prefixes(self._cache, computed, entries)
 
 
-def _empty_seating(shape: CacheShape) -> Seating:
+def empty_seating(shape: CacheShape) -> Seating:
     sizes = (shape.slots, shape.slots, (shape.prefixes, shape.seats), shape.prefixes)
     return Seating._make(np.zeros(size, np.int32) for size in sizes)

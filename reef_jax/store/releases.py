@@ -7,7 +7,7 @@ import dataclasses
 import hashlib
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -33,9 +33,15 @@ def scenario_names(root: Path) -> list[str]:
 
 
 class ReleaseHistory:
-    def __init__(self, root: Path, scenario: str, tensors: Path) -> None:
+    def __init__(
+        self,
+        root: Path,
+        scenario: str,
+        tensors: Path,
+        on_release: Callable[[], None] = lambda: None,
+    ) -> None:
         self._folder, self._tensors = root / folder_name(scenario), tensors
-        self.scenario = scenario
+        self.scenario, self._on_release = scenario, on_release
 
     def all(self) -> list[Release]:
         """Oldest first."""
@@ -112,6 +118,7 @@ class ReleaseHistory:
             companions=dict(companions or {}),
         )
         write_json(self._folder / f"{number:08d}.json", dataclasses.asdict(release))
+        self._on_release()
         return release
 
     def restore(self, name: str, operation: Literal["rollback", "promote"]) -> Release:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import json
+import logging
 import os
 import platform
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +14,13 @@ import filelock
 from ml_collections import ConfigDict
 
 from reef_jax.core.config import differences, with_defaults
-from reef_jax.core.errors import UserError
+from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.store.files import read_json, write_json
+from reef_jax.store.mirror import Mirror
 from reef_jax.store.releases import ReleaseHistory, scenario_names
+
+logger = logging.getLogger(__name__)
 
 PACKAGES = (
     "reef_jax",
@@ -28,18 +32,29 @@ PACKAGES = (
     "transformers",
     "datasets",
 )
+# Where and how the work is done, which changes a result only by rounding.
+FREE = (
+    "server.host",
+    "server.port",
+    "mesh.",
+    "model.attention",
+    "model.remat",
+    "train.microbatch_rows",
+)
 
 
 class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if "://" in str(path):
-            raise UserError(f"{path} is a URL. A run directory must be on a mounted file system.")
-        self.path = Path(path).expanduser().resolve()
+        self._mirror = Mirror(str(path)) if "://" in str(path) else None
+        self.path = self._mirror.local if self._mirror else Path(path).expanduser().resolve()
+        self._location = str(path if self._mirror else self.path)
+        home: Any = self._mirror.remote if self._mirror else self.path
+        self.profile_request = home / "profile"
         self.config_file = self.path / "config.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.summary_file = self.path / "summary.json"
         self.tensorboard = self.path / "tensorboard"
-        self.checkpoints = self.path / "checkpoints"
+        self.checkpoints = home / "checkpoints"
         self.weights = self.path / "weights"
         self.files = self.path / "files"
         self.searches = self.path / "search"
@@ -48,9 +63,33 @@ class RunDirectory:
         self.episodes_file = self.path / "episodes.jsonl"
         self.records_file = self.path / "records.sqlite"
 
+    def __reduce__(self) -> tuple:
+        return RunDirectory, (self._location,)
+
+    def refresh(self) -> None:
+        if self._mirror:
+            self._mirror.refresh()
+
+    def push(self) -> None:
+        """Brings a run directory at a URL up to date."""
+        if self._mirror:
+            self._mirror.push()
+
+    def _try_to_push(self) -> None:
+        try:
+            self.push()
+        except RunError as error:
+            logger.warning("%s. It is safe on this host, and will be tried again.", error)
+
+    def fetch_tensors(self, content_hash: str | None) -> None:
+        """For a host other than the one that writes."""
+        if self._mirror and content_hash:
+            self._mirror.pull_folder(f"weights/{content_hash}")
+
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> "RunDirectory":
         run = cls(path)
+        run.refresh()
         if not run.config_file.is_file():
             raise UserError(f"{path} is not a run directory: it has no config.json.")
         read_json(run.config_file)
@@ -65,7 +104,7 @@ class RunDirectory:
         return self.config_file.exists() and "data.train" in read_json(self.config_file)["inputs"]
 
     def releases(self, scenario: str = DEFAULT_SCENARIO) -> ReleaseHistory:
-        return ReleaseHistory(self.path / "releases", scenario, self.weights)
+        return ReleaseHistory(self.path / "releases", scenario, self.weights, self._try_to_push)
 
     def scenario_names(self) -> list[str]:
         return scenario_names(self.path / "releases")
@@ -86,10 +125,12 @@ class RunDirectory:
             ) from error
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(lock.release)
+            if self._mirror:
+                self._mirror.take_over()
+                stack.callback(self.push)
             yield
-        finally:
-            lock.release()
 
     def check_resumable(
         self,
@@ -97,7 +138,7 @@ class RunDirectory:
         inputs: Mapping[str, str] | None = None,
         fixed: Sequence[str] | None = None,
     ) -> None:
-        """Only `steps` may change, and only upwards; or, given `fixed`, all keys but those.
+        """Only `FREE` may change, and `steps` upwards; or, given `fixed`, all keys but those.
 
         `inputs` fingerprint the model and the data.
         """
@@ -139,7 +180,7 @@ class RunDirectory:
 
 
 def _is_binding(key: str, old: Any, new: Any) -> bool:
-    return new < old if key == "steps" else key not in ("server.host", "server.port")
+    return new < old if key == "steps" else not key.startswith(FREE)
 
 
 def _versions() -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Scenarios:
         limit: int,
     ) -> None:
         """`first` is the weights and the files that a new scenario starts from."""
-        self._run, self._records, self._open = run, records, open_endpoint
+        self.run, self._records, self._open = run, records, open_endpoint
         self._first, self._limit = first, limit
         self.lock = threading.Lock()  # Held to change any history, or to store or remove tensors.
         self._by_name: dict[str, Scenario] = {}
@@ -88,7 +88,7 @@ class Scenarios:
         return scenario, False
 
     def _create(self, name: str, start: str | None) -> Scenario:
-        history = self._run.releases(name)
+        history = self.run.releases(name)
         if len(self._by_name) >= self._limit:
             raise LimitError(f"There are already server.max_scenarios={self._limit} scenarios.")
         (weights, files), evidence = self._first, {}
@@ -127,8 +127,8 @@ class Scenarios:
                     needed |= {
                         w.tensors_hash for w in (release.weights, *release.companions.values())
                     }
-            for folder in self._run.weights.glob("[0-9a-f]*"):
+            for folder in self.run.weights.glob("[0-9a-f]*"):
                 if folder.name not in needed:
                     # Renamed first, so that a crash cannot leave half of one under its hash.
-                    shutil.rmtree(self._run.weights / ".removing", ignore_errors=True)
-                    shutil.rmtree(folder.rename(self._run.weights / ".removing"))
+                    shutil.rmtree(self.run.weights / ".removing", ignore_errors=True)
+                    shutil.rmtree(folder.rename(self.run.weights / ".removing"))

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FrozenConfigDict
 
 from reef_jax.core import user_code
 from reef_jax.core.chat import REASONING_START
@@ -35,6 +35,7 @@ class Reward:
     can_read_gold: Callable[[str], bool] = lambda gold: True
     check_task: Callable[[Task], object] = lambda task: None
     workers: int = 1  # A user's function need not be safe for threads.
+    sandbox: ConfigDict | None = None
 
     def __post_init__(self) -> None:
         self._turns = threading.Semaphore(self.workers)
@@ -56,11 +57,14 @@ class Reward:
     def __call__(self, prompt: Prompt, text: str) -> float | None:
         return self.check(prompt, text).score
 
-    def of_all(self, prompts: Sequence[Prompt], texts: Sequence[str]) -> list[float | None]:
+    def __reduce__(self) -> tuple:
+        return _loaded_once, (self.name, self.sandbox and FrozenConfigDict(self.sandbox))
+
+    def of_all(self, replies: Sequence[tuple[Prompt, str]]) -> list[float | None]:
         if self.workers == 1:
-            return list(map(self, prompts, texts))
+            return [self(*reply) for reply in replies]
         with ThreadPoolExecutor(self.workers, "reward") as pool:
-            return list(pool.map(self, prompts, texts))
+            return list(pool.map(lambda reply: self(*reply), replies))
 
     def check(self, prompt: Prompt, text: str) -> Checked:
         """A function that fails or returns NaN stops the run."""
@@ -151,7 +155,9 @@ def _code_reward(name: str, sandbox: Sandbox) -> Reward:
         share = passed / total if name == "code_partial" else float(passed == total)
         return Checked(share, f"{passed} of {total} tests passed. {failure}".strip())
 
-    return Reward(name, score, check_task=suite_of, workers=sandbox.workers)
+    return Reward(
+        name, score, check_task=suite_of, workers=sandbox.workers, sandbox=sandbox.settings
+    )
 
 
 def load_reward(name: str, sandbox: ConfigDict | None = None) -> Reward:
@@ -169,3 +175,9 @@ def load_reward(name: str, sandbox: ConfigDict | None = None) -> Reward:
             f"{suggestion(name, BUILT_IN)}"
         )
     return Reward(name, user_code.load_function("reward", name, ("task", "response_text")))
+
+
+@functools.cache
+def _loaded_once(name: str, sandbox: FrozenConfigDict | None) -> Reward:
+    """On another host."""
+    return load_reward(name, sandbox)

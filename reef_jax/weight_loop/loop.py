@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from reef_jax.checkpoints.audit import audit
 from reef_jax.checkpoints.training import Checkpoints
+from reef_jax.core import preemption
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Metrics
 from reef_jax.learning.learner import Learner
@@ -25,6 +26,7 @@ from reef_jax.store.files import read_json, write_json
 from reef_jax.store.metrics import MetricsLog
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.weight_loop.evaluation import Evaluation, Evaluator, compare
+from reef_jax.weight_loop.profiling import traced_on_demand
 from reef_jax.weight_loop.publishing import Publisher
 from reef_jax.weight_loop.recipe import Gathered, Memory, Recipe
 from reef_jax.weight_loop.rollouts import Group
@@ -83,7 +85,10 @@ class TrainingLoop:
     def run(self) -> dict[str, Any]:
         """Trains up to `config.steps`, from the last checkpoint if any, and returns the summary."""
         config, run = self._config, self._run
-        with contextlib.closing(Checkpoints(run.checkpoints, keep=config.checkpoint.keep)) as saves:
+        with (
+            preemption.listening(),
+            contextlib.closing(Checkpoints(run.checkpoints, keep=config.checkpoint.keep)) as saves,
+        ):
             if (step := saves.latest_step()) is not None:
                 self._restore(saves, step)
             elif run.summary_file.exists() and read_json(run.summary_file)["steps"]:
@@ -100,6 +105,8 @@ class TrainingLoop:
                 run.summary_file.unlink(missing_ok=True)
                 self._take_up_rollback()
                 self._train(log, saves)
+            if self._evaluator and not run.evaluation_file(self._progress.step).exists():
+                log.board.draw(self._progress.step, self._evaluate())
         summary = self._summary()
         write_json(run.summary_file, summary)
         return summary
@@ -107,6 +114,7 @@ class TrainingLoop:
     def _save(self, saves: Checkpoints) -> None:
         notes, arrays = self._recipe.remember()
         progress = dataclasses.asdict(self._progress) | {"recipe": notes}
+        self._run.push()  # A checkpoint must never be ahead of the log and the releases.
         saves.save(self._progress.step, _together(self._state, arrays), progress)
 
     def _restore(self, saves: Checkpoints, step: int) -> None:
@@ -127,7 +135,8 @@ class TrainingLoop:
             while progress.step < config.steps:
                 gathered, metrics = self._advance(saves)
                 if self._evaluator and is_due(config.eval.every):
-                    metrics |= self._evaluate()
+                    with contextlib.suppress(preemption.PreemptedError):  # The step is still saved.
+                        metrics |= self._evaluate()
                 if is_due(config.release.every):
                     progress.release = self._publisher.publish(
                         progress.step,
@@ -148,10 +157,12 @@ class TrainingLoop:
     def _advance(self, saves: Checkpoints) -> tuple[Gathered, Metrics]:
         progress = self._progress
         try:
-            self._state, gathered, metrics = take_step(
-                self._recipe, self._learner, self._state, progress.cursor
-            )
-        except (RunError, UserError):  # A broken verifier or executor costs no finished step.
+            preemption.check()
+            with traced_on_demand(self._run):
+                self._state, gathered, metrics = take_step(
+                    self._recipe, self._learner, self._state, progress.cursor
+                )
+        except (RunError, UserError):  # SIGTERM, or a broken verifier, costs no finished step.
             if progress.step > (saves.latest_step() or 0):
                 self._save(saves)
             raise

@@ -13,6 +13,7 @@ from reef_jax.core.faults import Faults
 from reef_jax.core.releases import Release
 from reef_jax.store.records import Record, Records
 from reef_jax.store.scenarios import Scenario, Scenarios
+from reef_jax.weight_loop.profiling import traced_on_demand
 from reef_jax.weight_loop.updates import Committer, Trainer
 
 logger = logging.getLogger(__name__)
@@ -83,7 +84,10 @@ class OnlineLoop:
 
     def _update(self, scenario: Scenario, head: Release, batch: list[Record]) -> None:
         try:
-            with self.faults.watching(f"The last update of {scenario.name!r}"):
+            with (
+                self.faults.watching(f"The last update of {scenario.name!r}"),
+                traced_on_demand(self.scenarios.run),
+            ):
                 candidate = self.trainer(scenario, head, batch)
         except OSError:
             raise

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from reef_jax.checkpoints.release_tensors import open_trained, store_tensors
 from reef_jax.core.records import Metrics
 from reef_jax.core.releases import BaseModel, Release, ReleaseWeights
+from reef_jax.model.hosts.calls import on_all_hosts
 from reef_jax.model.policy import Policy, Weights
+from reef_jax.model.tensor_files import TensorFolder
 from reef_jax.model.weights import adapter_names, base_names, load_like, load_weights, stored_form
 from reef_jax.store.run_directory import RunDirectory
 
@@ -59,9 +61,11 @@ class Publisher:
     def load(self, weights: ReleaseWeights) -> Weights:
         """The trained parameters: an adapter, or the whole model."""
         names = adapter_names(self.policy) or base_names(self.policy)
-        return load_weights(
-            self.policy, open_trained(self.run.weights, weights), names, jnp.float32
-        )
+        return load_weights(self.policy, self._open(weights), names, jnp.float32)
+
+    def _open(self, weights: ReleaseWeights) -> TensorFolder:
+        on_all_hosts(self.run.fetch_tensors, weights.tensors_hash)
+        return open_trained(self.run.weights, weights)
 
     def store(self, params: Weights) -> ReleaseWeights:
         content_hash = store_tensors(self.run.weights, stored_form(params))
@@ -74,7 +78,7 @@ class Publisher:
     def load_companion(self, name: str, first: Weights, release: Release) -> Weights:
         """`first`, until a release has one."""
         stored = release.companions.get(name)
-        return load_like(first, open_trained(self.run.weights, stored)) if stored else first
+        return load_like(first, self._open(stored)) if stored else first
 
     def _since(self, release_id: str) -> list[Release]:
         releases = self.run.releases().all()

@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from reef_jax.core.records import Completion, Metrics, Prompt, Request, Sample, SamplingSettings
 from reef_jax.learning.advantages import has_spread
+from reef_jax.model.hosts.calls import share_out
 from reef_jax.model.policy import Weights
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.tasks.rewards import Reward
@@ -61,8 +62,10 @@ class Rollouts:
         seed: tuple[int, ...],
     ) -> list[Group]:
         replies = sample_groups(self.sampler, weights, prompts, size, settings, seed)
-        texts = [reply.text for own in replies for reply in own]
-        rewards = self.reward.of_all([prompt for prompt in prompts for _ in range(size)], texts)
+        texts = [
+            (prompt, r.text) for prompt, own in zip(prompts, replies, strict=True) for r in own
+        ]
+        rewards = share_out(self.reward.of_all, texts)
         return list(map(Group, prompts, replies, _in_groups(rewards, size)))
 
 

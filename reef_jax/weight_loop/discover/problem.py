@@ -8,6 +8,8 @@ import importlib
 import json
 import math
 import pkgutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reef_jax.core import user_code
+from reef_jax.core import preemption, user_code
 from reef_jax.core.errors import RunError, UserError, suggestion
 from reef_jax.sandbox.processes import Sandbox, scratch_folder
 from reef_jax.tasks.code.suites import BLOCK, parsed
@@ -62,6 +64,17 @@ class Problem:
                 f"{self.name} gave the reward {reward}. Define `reward(score)`, from 0 up."
             )
         return float(reward)
+
+    def __reduce__(self) -> tuple:
+        return _open, (self.name, self.sandbox)
+
+    def attempts(self, texts: Sequence[str | None]) -> list[Attempt]:
+        def one(text: str | None) -> Attempt:
+            preemption.check()
+            return Attempt("", None, "") if text is None else self.attempt(text)
+
+        with ThreadPoolExecutor(self.sandbox.workers if self.is_program else 1) as pool:
+            return list(pool.map(one, texts))
 
     def attempt(self, text: str, *, is_stored: bool = False) -> Attempt:
         """The solution's faults make it invalid. The sandbox's or the verifier's are errors."""
@@ -131,6 +144,17 @@ def _finite(text: str) -> float:
 
 def load_problem(name: str, sandbox: Sandbox) -> tuple[Problem, Attempt]:
     """With its seed, which must pass its own verifier."""
+    problem = _open(name, sandbox)
+    if problem.is_program:
+        sandbox.check()
+    seed = problem.attempt(problem.module.SEED)
+    if seed.score is None:
+        raise UserError(f"The SEED of {name} is invalid: {seed.message}")
+    problem.reward(seed)
+    return problem, seed
+
+
+def _open(name: str, sandbox: Sandbox) -> Problem:
     shipped = [found.name for found in pkgutil.iter_modules(problems.__path__)]
     path = Path(name).expanduser()
     if name not in shipped and not path.is_file():
@@ -149,11 +173,4 @@ def load_problem(name: str, sandbox: Sandbox) -> tuple[Problem, Attempt]:
         raise UserError(f"Cannot load {name}: {user_code.describe_failure(error)}") from error
     if missing := [part for part in ("STATEMENT", "SEED", "verify") if not hasattr(module, part)]:
         raise UserError(f"{name} must define {' and '.join(missing)}.")
-    problem = Problem(name, module, sandbox)
-    if problem.is_program:
-        sandbox.check()
-    seed = problem.attempt(module.SEED)
-    if seed.score is None:
-        raise UserError(f"The SEED of {name} is invalid: {seed.message}")
-    problem.reward(seed)
-    return problem, seed
+    return Problem(name, module, sandbox)

@@ -3,7 +3,6 @@
 import hashlib
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from reef_jax.core.records import Metrics, Prompt, Sample, Task
 from reef_jax.core.seeds import Stream
 from reef_jax.learning import advantages
 from reef_jax.learning.scorer import query_for
+from reef_jax.model.hosts.calls import share_out
 from reef_jax.model.policy import Weights
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.store.files import write_text
@@ -60,8 +60,7 @@ class Discover(Recipe):
             (parent, reply) for parent, own in zip(parents, replies, strict=True) for reply in own
         ]
         drafts = self.author.drafts(flat, cursor)
-        with ThreadPoolExecutor(problem.sandbox.workers if problem.is_program else 1) as pool:
-            attempts = list(pool.map(self._verify, drafts))
+        attempts = share_out(problem.attempts, [draft.text for draft in drafts])
         rewards = np.reshape(list(map(problem.reward, attempts)), (len(parents), size)).tolist()
         groups = list(map(Group, prompts, replies, rewards))
         samples, shaping = self._samples(groups)
@@ -75,9 +74,6 @@ class Discover(Recipe):
             "discover/rollouts": self.archive.total_visits,
         }
         return Gathered(samples, groups, cursor + len(parents), metrics)
-
-    def _verify(self, draft: Draft) -> Attempt:
-        return Attempt("", None, "") if draft.text is None else self.problem.attempt(draft.text)
 
     def _samples(self, groups: Sequence[Group]) -> tuple[list[Sample], Metrics]:
         config = self.config

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from reef_jax.checkpoints.training import Checkpoints
+from reef_jax.core import preemption
 from reef_jax.core.chat import Chat
 from reef_jax.core.errors import RunError
 from reef_jax.core.records import Sample
@@ -58,8 +59,11 @@ class RewardModel:
                 if not report["applied"]:
                     raise RunError("The reward model has diverged. Lower prm.learning_rate.")
                 board.draw(step, {"prm/loss": report["loss"]})
-                if step == settings.steps or step % SAVE_EVERY == 0:
+                is_stopping = preemption.requested.is_set()
+                if step == settings.steps or step % SAVE_EVERY == 0 or is_stopping:
                     saves.save(step, state, {})
+                if is_stopping:
+                    raise preemption.PreemptedError
         self.params = state.params
 
     def _sample(self, solution: Solution, labels: Sequence[bool] = ()) -> Sample:

@@ -36,22 +36,25 @@ class Critic:
         returns = [
             gae(np.zeros(len(m := _mask(t))), m, t.reward, gamma=gamma, lam=1) for t in batch
         ]
-        fitted, before = _spread(batch, returns), self._values(state, batch)
+        fitted, reports = _spread(batch, returns), []
         for _ in range(self.settings.critic_updates):
             state, report = self.learner.update(state, fitted)
+            reports.append(report)
         values = self._values(state, batch)
         advantages = [
             gae(v, _mask(t), t.reward, gamma=gamma, lam=length_lambda(len(v), self.settings.alpha))
             for t, v in zip(batch, values, strict=True)
         ]
-        mask = np.concatenate(list(map(_mask, batch)))
-        targets, guesses = np.concatenate(returns)[mask], np.concatenate(before)[mask]
-        # Taken before the updates, when the batch is still new to the critic.
-        unexplained = np.var(targets - guesses) / np.var(targets) if np.ptp(targets) else 1.0
+        targets = np.concatenate(returns)[np.concatenate(list(map(_mask, batch)))]
+        # From the first update's forward pass, when the batch is still new to the critic.
+        before = {name: total / len(targets) for name, total in reports[0].items()}
+        missed = before["squared_errors"] - before["errors"] ** 2
         metrics = {
-            "critic/loss": report["loss"],
-            "critic/explained_variance": float(1 - unexplained),
-            "critic/value": float(guesses.mean()),
+            "critic/loss": reports[0]["loss"],
+            "critic/explained_variance": float(1 - missed / targets.var())
+            if np.ptp(targets)
+            else 0.0,
+            "critic/value": before["values"],
         }
         # A critic that has diverged is caught by the policy's guard against non-finite gradients.
         return (

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# A TPU slice on GKE, through XPK and without Pathways. Build the image from launch/Dockerfile.
+#
+#   launch/gke.sh [--dry-run] --name=N --cluster=C --zone=Z --type=v5litepod-16 --image=I
+#     [--project=P] [--restarts=20] [--grace=120] -- run --config=C --workdir=gs://BUCKET/RUN
+set -euo pipefail
+source "$(dirname "$0")/common.sh"
+option=([name]="?" [cluster]="?" [zone]="?" [type]="?" [image]="?" [project]="" [restarts]=20 [grace]=120)
+parse "$@"
+[[ ${option[name]} =~ ^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$ ]] ||
+  usage "XPK needs a --name of up to 40 lower-case letters, digits and hyphens."
+
+# XPK runs the command in a subshell and signals only that, so `exec` is what lets SIGTERM through.
+run xpk workload create "--workload=${option[name]}" "--cluster=${option[cluster]}" \
+  "--zone=${option[zone]}" ${option[project]:+"--project=${option[project]}"} \
+  "--tpu-type=${option[type]/#v5e-/v5litepod-}" --num-slices=1 "--docker-image=${option[image]}" \
+  "--max-restarts=${option[restarts]}" "--termination-grace-period-seconds=${option[grace]}" \
+  "--command=REEF_CLUSTER=auto exec reef-jax $(quoted "${arguments[@]}")"

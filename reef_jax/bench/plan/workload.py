@@ -1,0 +1,132 @@
+"""A config's real programs at their largest shapes, and what is held in memory while each runs."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from reef_jax.assembly.models import base_dtype
+from reef_jax.core.config_checks import DISCOVERY_RECIPES, HARNESS_RECIPES, TRAINING_RECIPES
+from reef_jax.core.records import Request, Sample, SamplingSettings
+from reef_jax.learning.batches import Microbatch, pack
+from reef_jax.learning.learner import logp_of, objective_for, packing_for, row_sharding
+from reef_jax.learning.step import Step, make_optimizer
+from reef_jax.model.policy import Policy
+from reef_jax.model.sharding import shards
+from reef_jax.model.weights import adapter_names, base_names, specs_of
+from reef_jax.sampling.cache import CacheShape, cache_spec
+from reef_jax.sampling.conversations import conversation_cache
+from reef_jax.sampling.programs import programs_for
+from reef_jax.sampling.sampler import Sampler
+from reef_jax.sampling.scheduler import empty_seating
+from reef_jax.sampling.slots import SlotTable
+
+PROGRAMS = ("prefill", "cache", "decode", "reference", "gradient", "optimizer")
+
+
+class Phase(NamedTuple):
+    lower: Callable[[], jax.stages.Lowered]
+    held: tuple[str, ...]  # Besides those that are always there.
+
+
+class Workload:
+    def __init__(self, config: ConfigDict, policy: Policy) -> None:
+        self.config, self.policy, self.phases = config, policy, dict[str, Phase]()
+        self.trains = config.recipe not in (*HARNESS_RECIPES, "none")
+        self.is_served = config.recipe not in TRAINING_RECIPES
+        self.uses_engine = self.is_served or config.recipe == "sao" or config.rollout.agent
+        self.held: dict[str, Any] = {}
+        dtype, trained = policy.settings.dtype, adapter_names(policy) or base_names(policy)
+        base = specs_of(policy, base_names(policy), base_dtype(policy) if self.trains else dtype)
+        self._narrow = specs_of(policy, policy.tensors, dtype)
+        self._params = specs_of(policy, trained, jnp.float32) if self.trains else {}
+        self._frozen = {name: spec for name, spec in base.items() if name not in self._params}
+        self.held |= {"parameters": self._params, "frozen base": self._frozen}
+        self.held["sampler's weights"] = {
+            n: self._narrow[n] for n in self._params if dtype != jnp.float32
+        }
+        self._add_sampling()
+        if self.trains:
+            self._add_training()
+        passing = {"gradient"} | (set() if self.uses_engine else {"cache", "sampler's weights"})
+        self.always = [name for name in self.held if name not in passing]
+
+    def _add_sampling(self) -> None:
+        config, policy, weights = self.config, self.policy, self._narrow
+        shape, index = self._cache_shape(), np.int32(0)
+        programs, cache = programs_for(policy, (0,), shape), cache_spec(policy.settings, shape)
+        slots, during = SlotTable(shape.slots, (), str).state, ("cache", "sampler's weights")
+        self.held["cache"], self.slots, seating = cache, shape.slots, None
+        if self.uses_engine:
+            piece = np.zeros(config.server.prefill_tokens, np.int32)
+            self._add("prefill", programs.extend, (weights, cache, index, index, piece), during)
+            self._add("cache", programs.take_block, (cache, index, index), during)
+        else:
+            rows = np.zeros((shards(policy.settings.mesh, "batch"), shape.prefix_tokens), np.int32)
+            seating = empty_seating(shape)
+            self._add("prefill", programs.prefill, (weights, rows), during)
+        self._add("decode", programs.decode_chunk, (weights, cache, slots, seating, index), during)
+
+    def _cache_shape(self) -> CacheShape:
+        config, policy = self.config, self.policy
+        if self.uses_engine:
+            context = min(config.server.context, policy.settings.architecture.context)
+            return conversation_cache(policy, config.server.slots, context)
+        settings = SamplingSettings(config.sampling.max_new_tokens)
+        prompts = [(n,) * config.data.max_prompt_tokens for n in range(config.rollout.prompts)]
+        requests = [Request(prompt, settings, ()) for prompt in prompts * config.rollout.group_size]
+        return Sampler(policy, (), str, config.sampling.slots).cache_shape(requests)
+
+    def _add_training(self) -> None:
+        config, policy, params, frozen = self.config, self.policy, self._params, self._frozen
+        step = Step(objective_for(config, policy), make_optimizer(config.optimizer), params)
+        moments, batch = step.updates.init.jitted.eval_shape(params), self._microbatch()
+        self.held |= {"optimizer": moments, "gradient": params}
+        is_full, base = not policy.settings.lora, {n: self._narrow[n] for n in base_names(policy)}
+        if has_reference := config.loss.kl_coef or config.loss.log_kl:
+            self.held["reference"] = base if is_full else {}
+            arguments = policy.without_adapter(), config.train.logit_chunk, base, batch
+            self._add("reference", logp_of, arguments, ())
+        if is_full and (self.uses_engine or config.recipe in DISCOVERY_RECIPES):
+            self.held["starting weights"] = params, base
+        if self.is_served or config.recipe == "sao":  # The last weights, until their requests end.
+            self.held["earlier weights"] = self.held["sampler's weights"]
+        if config.recipe == "sao" or config.process.scorer == "prm":
+            self.held["critic or reward model"] = params, moments
+        batch = batch.replace(
+            ref_logp=batch.advantages if has_reference else None,
+            old_logp=batch.advantages
+            if config.train.epochs * config.train.minibatches > 1
+            else None,
+        )
+        self._add(
+            "gradient", step.gradients.accumulate, (params, params, frozen, batch), ("gradient",)
+        )
+        self._add("optimizer", step.updates.apply, (params, moments, params, 0.0), ("gradient",))
+
+    def _microbatch(self) -> Microbatch:
+        config, reply = self.config, self.config.sampling.max_new_tokens
+        prompt, group = config.data.max_prompt_tokens, config.rollout.group_size
+        self.replies = config.rollout.prompts * group
+        if self.uses_engine or config.recipe == "distil":
+            longest = config.online.max_tokens if self.is_served else config.server.context
+            reply, group = min(reply, longest - 1), 1
+            prompt = longest - reply
+            self.replies = config.online.batch_size if self.is_served else config.rollout.prompts
+        sample = Sample(0, (0,) * prompt, (0,) * reply, (0.0,) * reply, 1.0, 1.0)
+        if self.is_served and config.openclaw.teacher_weight and config.openclaw.teaching == "topk":
+            ids = np.zeros((reply, config.openclaw.top_k), np.int32)
+            sample = dataclasses.replace(sample, topk_ids=ids, topk_advantages=ids)
+        batch = pack([sample] * group, packing_for(config.train, self.policy), "token_sum", norm=1)[
+            0
+        ]
+        self.trained_tokens = self.replies * (reply + prompt // group)
+        rows = row_sharding(self.policy, batch)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), batch)
+
+    def _add(self, name: str, program: Any, arguments: tuple, held: tuple[str, ...]) -> None:
+        self.phases[name] = Phase(lambda: program.jitted.lower(*arguments), held)
