@@ -271,6 +271,7 @@ def _add_agent(config: ConfigDict) -> None:
     sandbox.output_bytes = 1 << 20
     sandbox.file_mb = 256  # For each file that it writes.
     sandbox.processes = 64  # Threads count too.
+    sandbox.packages = ""  # A folder of `pip install --target`, which its Python may import.
     sandbox.parallel = 0  # Programs verified at a time. 0 is one for each core.
 
 

@@ -160,3 +160,11 @@ def test_the_agent_reads_a_failed_test_corrects_itself_and_ends_on_a_pass(cli, t
     assert "f(21) returned 21" in model.calls[1][2]["messages"][-1]["content"]
     assert "42" not in json.dumps([body["messages"] for _, _, body in model.calls])
     assert tiny.read_lines((tmp_path / "log").read_text())[-1]["reward"] == 1
+
+
+def test_a_solution_imports_only_the_packages_that_the_config_names(tmp_path):
+    (tmp_path / "doubling.py").write_text(RIGHT)
+    program = "from doubling import f"
+    assert (score(program), score(program, packages=tmp_path)) == (0, 1)
+    with pytest.raises(UserError, match="is not a folder"):
+        reward_with(packages=tmp_path / "missing")

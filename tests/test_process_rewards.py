@@ -93,6 +93,14 @@ def test_planted_errors_are_what_their_labels_say():
     assert report["no_verdict"] >= 1 / 3 and 0.4 < report["accuracy"] < 2 / 3
 
 
+def test_labelled_steps_load_from_a_table_too(tmp_path):
+    rows = ("Question;Steps;Labels", "a;['x', 'y'];[1, -1]", "b;['z'];[true]")
+    (tmp_path / "steps.csv").write_text("\n".join(rows))
+    train, held_out = load_labelled(str(tmp_path / "steps.csv"), 1)
+    found = sorted((each.steps, each.labels) for each in train + held_out)
+    assert found == [(["x", "y"], [True, False]), (["z"], [True])]
+
+
 def test_bad_labels_are_refused_by_line(tmp_path):
     rows = [
         {"question": "a", "steps": ["x"], "labels": [1]},

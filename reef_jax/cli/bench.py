@@ -6,6 +6,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from reef_jax.assembly.launched import on_launched_hosts
 from reef_jax.cli.arguments import Commands, add_command, add_config
 from reef_jax.core.config import load_config
 from reef_jax.core.errors import UserError
@@ -39,7 +40,8 @@ def bench(options: argparse.Namespace) -> None:
     if options.clients < 0 or (options.clients and options.random_weights):
         raise UserError("--clients must be at least 1, and needs a real model's tokenizer.")
     config = load_config(options.config, options.overrides)
-    report = _measure_server(config, options) if options.clients else _measure_step(config, options)
+    measure = _measure_server if options.clients else _measure_step
+    report = on_launched_hosts(lambda: measure(config, options))
     if options.json:
         print(json.dumps(report))
         return

@@ -7,7 +7,8 @@ from reef_jax.cli.arguments import Commands, add_command
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Prompt, Task
 from reef_jax.core.text_files import read_json_objects
-from reef_jax.tasks.columns import Columns, cell_text, plain_name
+from reef_jax.tasks.cells import plain_name
+from reef_jax.tasks.columns import Columns, cell_text
 from reef_jax.tasks.math_answers import extract_answer
 from reef_jax.tasks.rewards import as_scored, load_reward
 from reef_jax.tasks.sources import Source, read_tasks

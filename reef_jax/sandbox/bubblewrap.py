@@ -10,7 +10,7 @@ from pathlib import Path
 
 from reef_jax.core.errors import UserError
 
-WORKSPACE = "/workspace"
+WORKSPACE, PACKAGES = "/workspace", "/packages"
 # The system's programs and libraries, for the shell. /usr/local and /usr/src may hold projects.
 SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/bin", "/lib", "/lib64", "/etc/alternatives")
 SCRATCH_BYTES = 64 << 20
@@ -33,7 +33,9 @@ def _can_forbid_namespaces(program: str) -> bool:
     return b"--disable-userns" in subprocess.run([program, "--help"], capture_output=True).stdout
 
 
-def command(workspace: Path, read_only: Sequence[str] = ()) -> list[str]:
+def command(
+    workspace: Path, read_only: Sequence[str] = (), allowed_packages: Path | None = None
+) -> list[str]:
     """All that comes before the program to run."""
     program, python = find_program(), interpreter()
     arguments = [program, "--unshare-all", "--unshare-user", "--die-with-parent", "--new-session"]
@@ -50,6 +52,8 @@ def command(workspace: Path, read_only: Sequence[str] = ()) -> list[str]:
             arguments += ["--tmpfs", packages, "--remount-ro", packages]
     arguments += ["--symlink", str(python), "/interpreter/python"]
     arguments += ["--symlink", str(python), "/interpreter/python3"]
+    if allowed_packages:
+        arguments += ["--ro-bind", str(allowed_packages), PACKAGES]
     arguments += ["--bind", str(workspace), WORKSPACE, "--chdir", WORKSPACE]
     for folder in read_only:
         arguments += ["--ro-bind", str(workspace / folder), f"{WORKSPACE}/{folder}"]

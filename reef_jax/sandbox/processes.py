@@ -62,8 +62,14 @@ class Sandbox:
             psutil.Process().cpu_affinity() if psutil.LINUX else range(os.cpu_count() or 1)
         )
 
+    @property
+    def _packages(self) -> Path | None:
+        return Path(folder).expanduser().resolve() if (folder := self.settings.packages) else None
+
     def check(self) -> None:
         """Fails early if no code could run. There is never a silent way round it."""
+        if self._packages and not self._packages.is_dir():
+            raise UserError(f"sandbox.packages={self.settings.packages} is not a folder.")
         try:
             with scratch_folder() as workspace:
                 outcome = self.python("print('ready')", workspace)
@@ -120,12 +126,17 @@ class Sandbox:
         numbers = (pipe, settings.memory_mb << 20, settings.file_mb << 20, processes, 0)
         python = [str(bubblewrap.interpreter()), "-I", "-S", "-c", LAUNCHER, *map(str, numbers)]
         return (
-            bubblewrap.command(workspace, self.read_only) + python if self.is_isolated else python
+            bubblewrap.command(workspace, self.read_only, self._packages) + python
+            if self.is_isolated
+            else python
         )
 
     def _environment(self, workspace: Path) -> dict[str, str]:
         python = bubblewrap.interpreter()
-        return {
+        packages = bubblewrap.PACKAGES if self.is_isolated else str(self._packages)
+        # One thread, since a numerical library's pool would exceed the limit on processes.
+        imports = {"PYTHONPATH": packages, "OMP_NUM_THREADS": "1"} if self._packages else {}
+        return imports | {
             "PATH": f"{'/interpreter' if self.is_isolated else python.parent}:/usr/bin:/bin",
             "LD_LIBRARY_PATH": str(python.parents[1] / "lib"),
             "HOME": "/tmp" if self.is_isolated else str(workspace),

@@ -8,6 +8,7 @@ from typing import Any
 
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Task
+from reef_jax.tasks.cells import plain_name
 from reef_jax.tasks.code.suites import with_signature
 
 Row = tuple[str, Mapping[str, Any]]  # Where it was read, and its values.
@@ -15,10 +16,6 @@ Row = tuple[str, Mapping[str, Any]]  # Where it was read, and its values.
 QUESTION_NAMES = ("question", "problem", "prompt")
 ANSWER_NAMES = ("answer", "gold", "target", "final_answer")
 WORKED_SOLUTION = "solution"
-
-
-def plain_name(name: Any) -> str:
-    return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
 
 
 @dataclass(frozen=True)

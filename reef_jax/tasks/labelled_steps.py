@@ -1,5 +1,6 @@
 """Solutions with a label for each step: the user's, or generated ones with planted errors."""
 
+import contextlib
 import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Task
 from reef_jax.tasks import word_problems
+from reef_jax.tasks.cells import as_list, named
 from reef_jax.tasks.sources import Source, read_tasks
 from reef_jax.tasks.splits import set_aside
 
@@ -18,7 +20,7 @@ WORKINGS = (
     "So we get {sum} {things}.",
 )
 ENDINGS = ("The answer is {n}.", "{name} has {n} {things} now.", "Answer: {n}")
-VERDICTS = {True: True, False: False, -1: False, "+": True, "-": False}
+VERDICTS = dict.fromkeys(("true", "1", "+"), True) | dict.fromkeys(("false", "0", "-1", "-"), False)
 
 
 class Labelled(NamedTuple):
@@ -43,16 +45,26 @@ def load_labelled(name: str, held_out: int) -> tuple[list[Labelled], list[Labell
 
 
 def _read(task: Task) -> Labelled:
-    steps: Any = task.columns.get("steps") or task.columns.get("completions")
-    labels: Any = task.columns.get("labels")
+    columns = named(task.columns)
+    steps, labels = (
+        _cell(columns.get("steps") or columns.get("completions")),
+        _cell(columns.get("labels")),
+    )
     are_lists = isinstance(steps, list) and isinstance(labels, list) and len(steps) == len(labels)
-    if not are_lists or not all(isinstance(step, str) for step in steps):
+    if not are_lists or not steps or not all(isinstance(step, str) for step in steps):
         raise UserError(f"{task.origin}: give `steps` (texts) and `labels` as lists of one length.")
-    if wrong := [x for x in labels if isinstance(x, list | dict) or x not in VERDICTS]:
+    words = [str(label).strip().lower().removesuffix(".0") for label in labels]
+    if wrong := [word for word in words if word not in VERDICTS]:
         raise UserError(f"{task.origin}: the label {wrong[0]!r:.40} is not true or false.")
-    if -1 in labels and 0 in labels:
+    if {"0", "-1"} <= set(words):  # Then 0 would mean neutral.
         raise UserError(f"{task.origin}: its labels have both 0 and -1. Use true and false.")
-    return Labelled(task, steps, [VERDICTS[label] for label in labels])
+    return Labelled(task, steps, [VERDICTS[word] for word in words])
+
+
+def _cell(value: Any) -> Any:
+    with contextlib.suppress(SyntaxError, ValueError):
+        return as_list(value) if isinstance(value, str) else value
+    return value
 
 
 def planted(name: str, split: str, count: int) -> list[Labelled]:

@@ -16,8 +16,9 @@ from reef_jax.core.errors import UserError, suggestion
 from reef_jax.core.records import Task
 from reef_jax.core.text_files import read_json_objects, read_text
 from reef_jax.tasks import word_problems
+from reef_jax.tasks.cells import plain_name
 from reef_jax.tasks.code import generated as code_problems
-from reef_jax.tasks.columns import Columns, Row, plain_name
+from reef_jax.tasks.columns import Columns, Row
 from reef_jax.tasks.tables import read_table
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")

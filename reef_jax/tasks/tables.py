@@ -9,7 +9,8 @@ from typing import Any
 
 from reef_jax.core.errors import UserError
 from reef_jax.core.text_files import read_text
-from reef_jax.tasks.columns import Columns, Row, plain_name
+from reef_jax.tasks.cells import plain_name
+from reef_jax.tasks.columns import Columns, Row
 
 DELIMITERS = ",;\t|"
 TITLE_LINES = 50

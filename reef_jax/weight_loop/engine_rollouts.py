@@ -82,6 +82,8 @@ class EngineRollouts:
             )
         has_answer = episode.end_reason in ("answer", "length")
         reward = self.reward(prompt, episode.answer) if has_answer else 0.0
+        if episode.end_reason == "timeout":  # Its time went on waiting for the engine, too.
+            reward = None
         return _rollout(
             episode.replies, episode.answer, reward, is_cut=episode.end_reason != "answer"
         )

@@ -1,5 +1,6 @@
 """What the training loop asks of a recipe. Most need only `gather`."""
 
+import abc
 from typing import Any, NamedTuple
 
 from reef_jax.core.endpoint import Json
@@ -27,9 +28,9 @@ class Recipe:
     def prepare(self, board: Board) -> None:
         """Work that comes before the first step. It is called again after every restart."""
 
+    @abc.abstractmethod
     def gather(self, weights: Weights, cursor: int) -> Gathered:
         """Samples with advantages. If it raises a RunError, its memory must be as it was."""
-        raise NotImplementedError
 
     def note_updates(self, count: int) -> None:
         """So many were applied to the weights since `gather`."""

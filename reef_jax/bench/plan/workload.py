@@ -77,9 +77,20 @@ class Workload:
             context = min(config.server.context, policy.settings.architecture.context)
             return conversation_cache(policy, config.server.slots, context)
         settings = SamplingSettings(config.sampling.max_new_tokens)
-        prompts = [(n,) * config.data.max_prompt_tokens for n in range(config.rollout.prompts)]
-        requests = [Request(prompt, settings, ()) for prompt in prompts * config.rollout.group_size]
-        return Sampler(policy, (), str, config.sampling.slots).cache_shape(requests)
+        sampler, longest = (
+            Sampler(policy, (), str, config.sampling.slots),
+            config.data.max_prompt_tokens,
+        )
+        batches = [(config.rollout.prompts, config.rollout.group_size)]
+        if config.data.eval_size and config.recipe not in DISCOVERY_RECIPES:
+            batches.append((config.data.eval_size, config.eval.samples))
+        shapes = (
+            sampler.cache_shape(
+                [Request((n,) * longest, settings, ()) for n in range(count)] * size
+            )
+            for count, size in batches
+        )
+        return max(shapes, key=lambda s: s.prefixes * s.prefix_tokens + s.slots * s.new_tokens)
 
     def _add_training(self) -> None:
         config, policy, params, frozen = self.config, self.policy, self._params, self._frozen

@@ -1,5 +1,6 @@
 """Process 0 announces each call, and every host makes it. An array travels as a number."""
 
+import abc
 import contextlib
 import io
 import itertools
@@ -20,7 +21,7 @@ from reef_jax.model.hosts.wire import Wire
 HEARTBEAT_SECONDS = 1.0
 
 
-class Host:
+class Host(abc.ABC):
     def __init__(self) -> None:
         self._wire, self._numbers = Wire(), itertools.count()
 
@@ -48,8 +49,9 @@ class Host:
                 self._keep(next(self._numbers), leaf)
         return result
 
+    @abc.abstractmethod
     def _keep(self, number: int, array: jax.Array) -> None:
-        raise NotImplementedError
+        """Every host numbers the arrays of each result alike."""
 
 
 class Leader(Host):

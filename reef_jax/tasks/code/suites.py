@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import Any
 
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Task
+from reef_jax.tasks.cells import as_list, named
 
 BLOCK = re.compile(r"^[ \t]*```[\w+-]*[ \t]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
 
@@ -38,7 +38,7 @@ def parsed(source: str) -> ast.Module | None:
 
 
 def suite_of(task: Task) -> Suite:
-    columns = task.columns
+    columns = named(task.columns)
     if columns.get("test") and (name := columns.get("entry_point")):  # HumanEval.
         # Its prompt holds the imports, any helpers, and the head of the function.
         head = task.question if parsed(task.question) else ""
@@ -64,23 +64,16 @@ def suite_of(task: Task) -> Suite:
 
 def _lines(task: Task, name: str) -> tuple[str, ...]:
     """A table's cell holds a list as JSON, or as Python prints it, or one statement a line."""
-    value = task.columns.get(name) or ()
+    value = named(task.columns).get(name) or ()
     if isinstance(value, str):
         is_list = value.lstrip().startswith("[")
         try:
-            value = _as_list(value) if is_list else _statements(value)
+            value = as_list(value) if is_list else _statements(value)
         except (SyntaxError, ValueError) as error:
             raise UserError(f"{task.origin}: cannot read `{name}`: {error}.") from error
     if not isinstance(value, list | tuple) or not all(isinstance(line, str) for line in value):
         raise UserError(f"{task.origin}: `{name}` must be a list of Python statements.")
     return tuple(line.strip() for line in value if line.strip())
-
-
-def _as_list(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return ast.literal_eval(text.strip())
 
 
 def _statements(text: str) -> list[str]:

@@ -53,7 +53,9 @@ def _situation(problem: Problem, parent: State) -> str:
     )
     printed = f"\nIts output ended with:\n{parent.output}" if parent.output.strip() else ""
     score = f"{problem.sign * parent.value:.9g} ({_direction(problem)})"
-    return f"{problem.module.STATEMENT}\n\nThis attempt scores {score}:\n{solution}{printed}\n\n"
+    is_bare = problem.is_program and not problem.sandbox.settings.packages
+    statement = problem.module.STATEMENT + " Use only Python's standard library." * is_bare
+    return f"{statement}\n\nThis attempt scores {score}:\n{solution}{printed}\n\n"
 
 
 @dataclass(frozen=True)
