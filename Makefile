@@ -52,7 +52,7 @@ homework: install  ## homework_cpu over three seeds, its frozen control, and the
 
 harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours, and their table.
 	$(SWEEP) --out=runs/harness --seeds=0,1,2 -- gepa
-	$(BIN)/python third_party/gepa_driver.py runs/harness/gepa_package 0 1 2
+	$(BIN)/python third_party/gepa_driver.py runs/harness/gepa_package 0
 	$(SWEEP) --out=runs/harness -- reefine skillclaw meta_harness
 	$(BIN)/python -m reef_jax.experiments.search_results runs/harness/*/
 
