@@ -3,13 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 REFERENCE := .venv-reference
+TUNIX := .venv-tunix
+LLAMA_CPP := .venv-llama-cpp
 LIBTPU := .venv-libtpu
 # A folder with gsm8k/train.jsonl and gsm8k/test.jsonl; docs/development.md says where to get them.
 GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 FROZEN := --config.optimizer.learning_rate=0
 
-.PHONY: demo test lint parity check-pods recipes stress results gsm8k homework harness bench bench-serve install
+.PHONY: demo test lint parity check-pods recipes stress results gsm8k homework harness two-loops scaling bench bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -54,7 +56,11 @@ harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours
 	$(SWEEP) --out=runs/harness --seeds=0,1,2 -- gepa
 	$(BIN)/python third_party/gepa_driver.py runs/harness/gepa_package 0
 	$(SWEEP) --out=runs/harness -- reefine skillclaw meta_harness
-	$(BIN)/python -m reef_jax.experiments.search_results runs/harness/*/
+	$(BIN)/reef-jax report runs/harness/*-seed*/ --out=runs/harness/report.html
+
+two-loops: install  ## The four arms over three seeds, their tables, and the README's picture.
+	$(SWEEP) --out=runs/two_loops --seeds=0,1,2 -- two_loops
+	$(BIN)/reef-jax report runs/two_loops/*-seed*/ --out=runs/two_loops/report.html --picture=docs/two-loops.png
 
 recipes: install  ## The other weight recipes, and discovery with its controls.
 	$(SWEEP) --out=runs/recipes -- code_grpo process_rewards sao
@@ -71,9 +77,11 @@ bench-serve: install  ## The server's tokens a second, for one client and for 16
 	$(BIN)/reef-jax bench --config=serve --config.sampling.max_new_tokens=96 --clients=16 \
 		--tasks="$(GSM8K)/train.jsonl"
 
-bench: install $(REFERENCE)/.installed  ## A whole step, side by side with TRL.
-	$(BIN)/python third_party/compare_step.py --tasks="$(GSM8K)/train.jsonl" \
-		--reference_python=$(REFERENCE)/bin/python
+bench: install $(REFERENCE)/.installed $(TUNIX)/.installed $(LLAMA_CPP)/bin/llama-batched-bench  ## Side by side with the peers.
+	$(BIN)/python third_party/compare.py --tasks="$(GSM8K)/train.jsonl" \
+		--reference_python=$(REFERENCE)/bin/python --tunix_python=$(TUNIX)/bin/python \
+		--llama_cpp=$(LLAMA_CPP)/bin/llama-batched-bench
+	$(BIN)/reef-jax bench --uneven --steps=1
 
 install: $(VENV)/.installed
 
@@ -96,3 +104,11 @@ $(REFERENCE)/.installed: third_party/requirements.txt
 	$(PYTHON) -m venv $(REFERENCE)
 	$(REFERENCE)/bin/python -m pip install --quiet --requirement $<
 	touch $@
+
+$(TUNIX)/.installed: third_party/requirements-tunix.txt
+	$(PYTHON) -m venv $(TUNIX)
+	$(TUNIX)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+$(LLAMA_CPP)/bin/llama-batched-bench:
+	micromamba create --yes --prefix $(abspath $(LLAMA_CPP)) --channel conda-forge 'llama.cpp=*=cpu*'

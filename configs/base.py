@@ -11,7 +11,7 @@ def get_config() -> ConfigDict:
     # under either; none only serves. reefine, skillclaw, gepa and meta_harness search over the
     # harness, under either.
     config.recipe = "grpo"
-    config.experiment = ""  # homework makes `run` send that experiment to its own server.
+    config.experiment = ""  # homework or two_loops makes `run` carry out that experiment.
     config.steps = 100  # The one key that may change, upwards, when a run is resumed.
     config.reward = "math"  # math, math_verify, code, code_partial, random, or module:function.
 
@@ -125,6 +125,7 @@ def get_config() -> ConfigDict:
     _add_agent(config)
     _add_search(config)
     _add_harness_recipes(config)
+    _add_two_loops(config)
     return config.lock()
 
 
@@ -340,3 +341,12 @@ def _add_harness_recipes(config: ConfigDict) -> None:
     meta.incumbent_only = False  # The greedy control: show the proposer nothing but the best.
     meta.baselines = ()  # Folders of other trees to start from.
     meta.steering = ""  # A file of your own guidance, added to the proposer's.
+
+
+def _add_two_loops(config: ConfigDict) -> None:
+    two_loops = config.two_loops = ConfigDict()  # `recipe` trains, and `steps` caps each loop.
+    two_loops.harness_recipe = "gepa"
+    two_loops.budget = 1024  # Rollouts for each arm.
+    two_loops.rounds = 2  # Each ends with a sealed score. In `both`, each loop has a turn in it.
+    two_loops.other = ""  # Tasks of another family, to show forgetting. Empty is off.
+    two_loops.other_size = 128

@@ -4,11 +4,12 @@ The names in `__all__`, the command line and the config keys are the public API.
 package does not import JAX.
 """
 
+import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
 from reef_jax.core.config import load_config, with_defaults
-from reef_jax.core.config_checks import HARNESS_RECIPES
+from reef_jax.core.config_checks import HARNESS_RECIPES, check_config
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Task
 from reef_jax.tasks.rewards import math_reward
@@ -28,10 +29,11 @@ def run(config: "ConfigDict", workdir: str | os.PathLike[str]) -> dict[str, Any]
 
 
 def _run(config: "ConfigDict", workdir: str | os.PathLike[str]) -> dict[str, Any]:
-    if with_defaults(config).experiment:
-        from reef_jax.experiments.homework import experiment
-
-        return experiment.run(config, workdir)
+    if name := with_defaults(config).experiment:
+        check_config(with_defaults(config))
+        return importlib.import_module(f"reef_jax.experiments.{name}.experiment").run(
+            config, workdir
+        )
     if with_defaults(config).recipe in HARNESS_RECIPES:
         from reef_jax.assembly import searching
 

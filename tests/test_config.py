@@ -7,12 +7,16 @@ import reef_jax
 from reef_jax import UserError, load_config
 from reef_jax.core.config import differences, flatten, shipped_names
 from reef_jax.core.config_checks import check_serving_config, check_training_config
+from reef_jax.experiments.two_loops import schedule
 
 
 @pytest.mark.parametrize("name", shipped_names())
 def test_every_shipped_config_loads_passes_the_checks_and_is_locked(name):
     config = load_config(name)
-    (check_training_config if config.recipe == "grpo" else check_serving_config)(config)
+    if config.experiment == "two_loops":
+        schedule.check(config)
+    else:
+        (check_training_config if config.recipe == "grpo" else check_serving_config)(config)
     with pytest.raises(AttributeError):
         config.loss.kl_coeff = 0
 

@@ -31,7 +31,6 @@ from reef_jax import RunError, UserError, load_config
 from reef_jax.agent.harness import KINDS, read_harness
 from reef_jax.assembly import searching
 from reef_jax.core import config_checks, http_endpoint
-from reef_jax.experiments.search_results import table
 from reef_jax.harness_loop.patches import Admission, UnusableError
 from reef_jax.harness_loop.replies import fenced_text, json_object
 from reef_jax.harness_loop.traces import as_data
@@ -63,9 +62,7 @@ def test_a_gain_is_released_confirmed_drawn_diffed_exported_and_rolled_back(lab,
     assert summary["spent"]["episodes"] + 20 == len(lab.policy.calls) == 44
     assert summary["spent"]["policy_prompt_tokens"] == 24 * 7
     assert not any("Task 9" in prompt for prompt in lab.asked())
-    assert "| run | 0.000 | 1.000 | +100.0 [+100.0, +100.0] | +100.0 | 24 | 7 in" in table(
-        [lab.workdir]
-    )
+    assert "| run | 0.000 | 1.000 | +100.0 [+100.0, +100.0] |" in cli("report", lab.workdir).out
 
     board = EventAccumulator(str(lab.workdir / "tensorboard")).Reload()
     for tag, value in {"score/candidate": 1, "proposals/accepted": 1, "spent/episodes": 24}.items():

@@ -29,6 +29,11 @@ def checked_harness(config: ConfigDict, texts: Mapping[str, str] | None = None) 
     return harness
 
 
+def released_files(workdir: str, release: str) -> dict[str, str]:
+    run = RunDirectory.existing(workdir)
+    return open_tree(run.files, run.releases().find(release).files)
+
+
 @contextlib.contextmanager
 def open_agent(config: ConfigDict, workdir: str | None, release: str) -> Iterator[Agent]:
     check_config(config)
@@ -41,7 +46,7 @@ def open_agent(config: ConfigDict, workdir: str | None, release: str) -> Iterato
                 "--workdir names local weights. Serve them, and give endpoint.url alone."
             )
         if stored.files or run.config().recipe in HARNESS_RECIPES:
-            texts = open_tree(run.files, stored.files)
+            texts = released_files(workdir, release)
     harness = checked_harness(config, texts)
     if config.agent.command:
         agent = OutsideAgent(config, harness)

@@ -68,14 +68,10 @@ class Model:
         size = sum(math.prod(spec.shape) for spec in specs)
         return BaseModel(self.folder.name, self.folder.revision, self.tensors.content_hash(), size)
 
-    def prompts(self, tasks: Sequence[Task]) -> list[Prompt]:
-        prompts = render_prompts(tasks, self.chat, self.config.data)
-        for prompt in prompts:
-            try:
-                self.sampler.check_fit(prompt.ids, self.config.sampling.max_new_tokens)
-            except UserError as error:
-                raise UserError(f"{prompt.task.origin}: {error}") from error
-        return prompts
+    def prompts(self, tasks: Sequence[Task]) -> Sequence[Prompt]:
+        limit = self.config.sampling.max_new_tokens
+        check = functools.partial(self.sampler.check_fit, max_new_tokens=limit)
+        return render_prompts(tasks, self.chat, self.config.data, check)
 
     def load_base(self, dtype: Any, tensors: TensorFolder | None = None) -> Weights:
         names = model_weights.base_names(self.policy)

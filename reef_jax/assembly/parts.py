@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -56,7 +57,7 @@ class Parts:
         return splits
 
     @functools.cached_property
-    def prompts(self) -> tuple[list[Prompt], list[Prompt]]:
+    def prompts(self) -> tuple[Sequence[Prompt], Sequence[Prompt]]:
         """For training, and held out."""
         return self.model.prompts(self.splits.train), self.model.prompts(self.splits.held_out)
 

@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from reef_jax.agent.harness import Harness
-from reef_jax.assembly.agents import checked_harness
+from reef_jax.assembly.agents import checked_harness, released_files
 from reef_jax.assembly.models import make_learner, open_for_sampling, start_engine
 from reef_jax.core.config import with_defaults
 from reef_jax.core.config_checks import DISCOVERY_RECIPES, check_training_config
@@ -36,7 +36,8 @@ def evaluate(config: ConfigDict, workdir: str | None = None, release: str = "hea
     with contextlib.ExitStack() as stack:
         rollouts: DrawGroups = Rollouts(model.sampler, reward)
         if config.rollout.agent:
-            harness = Harness() if config.recipe == "distil" else checked_harness(config)
+            texts = released_files(workdir, release) or None if workdir else None
+            harness = Harness() if config.recipe == "distil" else checked_harness(config, texts)
             rollouts = EngineRollouts(config, start_engine(model, weights, stack), reward, harness)
         return Evaluator(config, model.prompts(tasks), rollouts)(weights)
 

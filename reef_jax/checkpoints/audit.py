@@ -1,5 +1,6 @@
 """Which parameters and files moved between two releases, from their stored tensors alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ class Audit:
     # Parameters moved in each other model. They have no say in the verdict. None is unknown: the
     # model is behind a URL, or the earlier release did not have it.
     companions: dict[str, int | None]
+    notes: Sequence[str] = ()
 
     def summary(self) -> dict[str, Any]:
         """Its entries in `summary.json`."""
@@ -101,13 +103,21 @@ def audit(root: Path, before: Release, after: Release) -> Audit:
 def _changes(root: Path, old: ReleaseWeights, new: ReleaseWeights) -> list[TensorChange]:
     old_tensors, new_tensors = open_trained(root, old), open_trained(root, new)
     return [
-        _compare(name, old_tensors.read(name), new_tensors.read(name))
+        compare_tensors(name, old_tensors.read(name), new_tensors.read(name))
         for name in sorted(old_tensors.shapes.keys() & new_tensors.shapes.keys())
     ]
 
 
-def _compare(name: str, old: np.ndarray, new: np.ndarray) -> TensorChange:
-    # Widening is exact, so a bfloat16 base and its untouched float32 master copy are equal.
-    change = new.astype(np.float32) - old.astype(np.float32)
-    largest, norm = float(np.abs(change).max()), float(np.linalg.norm(change))
-    return TensorChange(name, change.size, int(np.count_nonzero(change)), largest, norm)
+def compare_tensors(name: str, old: np.ndarray, new: np.ndarray) -> TensorChange:
+    """In the later one's type, so that merely saving a model wider or narrower moves nothing."""
+    wide = np.float64 if new.dtype.itemsize > 4 else np.float32
+    old, new = (
+        (old.astype(new.dtype) if "float" in new.dtype.name else old).astype(wide),
+        new.astype(wide),
+    )
+    has_moved = (old != new) & ~(np.isnan(old) & np.isnan(new))
+    with np.errstate(invalid="ignore", over="ignore"):
+        change = np.nan_to_num(new - old, posinf=0, neginf=0)
+    largest = float(np.abs(change).max(initial=0))
+    norm = largest * float(np.linalg.norm(change / (largest or 1)))  # The squares could overflow.
+    return TensorChange(name, change.size, int(np.count_nonzero(has_moved)), largest, norm)

@@ -25,14 +25,21 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--random_weights", action="store_true", help="use model.name's shape, with no download"
     )
-    parser.add_argument(
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument(
+        "--sampling", action="store_true", help="time the sampler alone: groups, and one stream"
+    )
+    instead.add_argument(
+        "--uneven", action="store_true", help="time uneven replies: refilled, and in fixed batches"
+    )
+    instead.add_argument(
         "--clients", type=int, default=0, help="time the server instead, with 1 and with N clients"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def bench(options: argparse.Namespace) -> None:
-    """Time whole GRPO steps, or the server, on this machine."""
+    """Time whole GRPO steps, the sampler or the server, on this machine."""
     if min(options.steps, options.prompt_tokens) < 1:
         raise UserError("--steps and --prompt_tokens must be at least 1.")
     if options.tasks and options.random_weights:
@@ -40,28 +47,27 @@ def bench(options: argparse.Namespace) -> None:
     if options.clients < 0 or (options.clients and options.random_weights):
         raise UserError("--clients must be at least 1, and needs a real model's tokenizer.")
     config = load_config(options.config, options.overrides)
-    measure = _measure_server if options.clients else _measure_step
-    report = on_launched_hosts(lambda: measure(config, options))
+    report = on_launched_hosts(lambda: _measure(config, options))
     if options.json:
         print(json.dumps(report))
         return
     for name, value in report.items():
-        print(f"{name:<26}{value:.4g}" if isinstance(value, float) else f"{name:<26}{value}")
+        print(f"{name:<28}{value:.4g}" if isinstance(value, float) else f"{name:<28}{value}")
 
 
-def _measure_step(config: ConfigDict, options: argparse.Namespace) -> dict[str, Any]:
-    from reef_jax.bench.step import measure
+def _measure(config: ConfigDict, options: argparse.Namespace) -> dict[str, Any]:
+    if options.clients:
+        from reef_jax.bench import serving
 
-    return measure(
-        config,
-        steps=options.steps,
-        tasks=options.tasks,
-        prompt_tokens=options.prompt_tokens,
-        random_weights=options.random_weights,
-    )
+        return serving.measure(
+            config, clients=options.clients, rounds=options.steps, tasks=options.tasks
+        )
+    names = ("steps", "tasks", "prompt_tokens", "random_weights")
+    choice = {name: getattr(options, name) for name in names}
+    if options.sampling or options.uneven:
+        from reef_jax.bench import sampling
 
+        return sampling.measure(config, uneven=options.uneven, **choice)
+    from reef_jax.bench import step
 
-def _measure_server(config: ConfigDict, options: argparse.Namespace) -> dict[str, Any]:
-    from reef_jax.bench.serving import measure
-
-    return measure(config, clients=options.clients, rounds=options.steps, tasks=options.tasks)
+    return step.measure(config, **choice)

@@ -1,4 +1,4 @@
-"""`reef-jax releases`, `audit` and `export`: the commands that read a run's release history."""
+"""`reef-jax releases` and `export`: the commands that read a run's release history."""
 
 import argparse
 import dataclasses
@@ -12,20 +12,14 @@ from reef_jax.store.releases import ReleaseHistory
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import diff, export_tree, open_tree
 
-LARGEST_CHANGES = 10
-
 
 def add_commands(commands: Commands) -> None:
-    auditing = add_command(commands, "audit", audit)
     listing = add_command(commands, "releases", releases)
     exporting = add_command(commands, "export", export)
-    for parser in (auditing, listing, exporting):
+    for parser in (listing, exporting):
         parser.add_argument("workdir", metavar="D", help="a run directory")
         parser.add_argument("--scenario", default=DEFAULT_SCENARIO)
-    for parser in (auditing, listing):
-        parser.add_argument("--json", action="store_true", help="print JSON")
-    auditing.add_argument("before", metavar="A", nargs="?", default="first", help="a release")
-    auditing.add_argument("after", metavar="B", nargs="?", default="head", help="a release")
+    listing.add_argument("--json", action="store_true", help="print JSON")
     moves = listing.add_mutually_exclusive_group()
     moves.add_argument("--rollback", metavar="R", help="go back to this release's content")
     moves.add_argument("--promote", metavar="R", help="make this release's content the head")
@@ -37,26 +31,6 @@ def add_commands(commands: Commands) -> None:
     exporting.add_argument("--adapter", action="store_true", help="a PEFT adapter, not merged")
     exporting.add_argument("--harness", action="store_true", help="its files, not its weights")
     exporting.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
-
-
-def audit(options: argparse.Namespace) -> None:
-    """Say which parameters and files moved between two releases (default: first and head)."""
-    from reef_jax.checkpoints.audit import audit as compare
-
-    run = RunDirectory.existing(options.workdir)
-    history = run.releases(options.scenario)
-    result = compare(run.weights, history.find(options.before), history.find(options.after))
-    if options.json:
-        print(json.dumps(dataclasses.asdict(result)))
-        return
-    print(f"From release {result.before} to {result.after}: {result.headline()}")
-    for path in result.files:
-        print(f"  {printable(path)}")
-    moved = sorted((t for t in result.tensors if t.moved), key=lambda t: -t.change_norm)
-    for change in moved[:LARGEST_CHANGES]:
-        print(f"  {change.name}: {change.moved:,} moved, change of norm {change.change_norm:.3g}")
-    if len(moved) > LARGEST_CHANGES:
-        print(f"  and {len(moved) - LARGEST_CHANGES} smaller changes, which --json lists.")
 
 
 def releases(options: argparse.Namespace) -> None:
@@ -107,4 +81,6 @@ def export(options: argparse.Namespace) -> None:
 
         out, adapter, dtype = options.out, options.adapter, options.dtype
         export_release(run.weights, release, out, adapter=adapter, dtype=dtype)
+        if release.files:
+            print("These weights go with harness files, which `export --harness` writes.")
     print(f"Wrote release {release.id} to {options.out}")

@@ -3,11 +3,13 @@
 import argparse
 import os
 import shlex
+from pathlib import Path
 from typing import Any
 
 import reef_jax
 from reef_jax.cli.arguments import Commands, add_command, add_config
 from reef_jax.cli.evaluate import with_interval
+from reef_jax.cli.report import described
 
 
 def add_commands(commands: Commands) -> None:
@@ -19,6 +21,11 @@ def add_commands(commands: Commands) -> None:
 def run(options: argparse.Namespace) -> None:
     """Train, or search over the harness, with a config. The same command resumes the run."""
     summary = reef_jax.run(reef_jax.load_config(options.config, options.overrides), options.workdir)
+    if "arms" in summary:
+        from reef_jax.experiments.report.runs import read_runs
+
+        print(described(read_runs([options.workdir]), Path(options.workdir, "report.html")))
+        return
     if "list_rate_last_20" in summary:
         print(_homework(summary))
     elif summary["eval_size"]:

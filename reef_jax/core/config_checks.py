@@ -30,7 +30,8 @@ CHOICES = {
     "agent.tool_format": ("native", "text"),
     "sandbox.isolation": ("bubblewrap", "none"),
     "recipe": (*TRAINING_RECIPES, "openclaw", "none", *HARNESS_RECIPES),
-    "experiment": ("", "homework"),
+    "experiment": ("", "homework", "two_loops"),
+    "two_loops.harness_recipe": HARNESS_RECIPES,
     "judge.mode": ("labels", "votes"),
     "openclaw.teaching": ("topk", "token"),
     "openclaw.selection": ("sequence_optimal", "token_optimal", "shortest"),
@@ -117,6 +118,9 @@ POSITIVE = (
     "executor.timeout",
     "executor.max_new_tokens",
     "distil.episodes",
+    "two_loops.budget",
+    "two_loops.rounds",
+    "two_loops.other_size",
 )
 MAY_BE_NEGATIVE = (
     "mesh.data",

@@ -30,8 +30,7 @@ def run_search(search: Search, parts: Parts, run: RunDirectory, sealed: Sequence
         search.log(log)
     while journal.last["step"] < config.steps and not search.limit_reached():
         run.summary_file.unlink(missing_ok=True)
-        requests = config.reefine.requests if config.recipe == "reefine" else ()
-        journal.append(search.attempt(parts, "".join(requests[journal.last["step"] :][:1])))
+        journal.append(search.attempt(parts, search.next_request()))
         search.release()
         search.log(log)
         logger.info("Step %d: %s", journal.last["step"], search.outcome())

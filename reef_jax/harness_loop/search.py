@@ -23,7 +23,7 @@ from reef_jax.harness_loop.runner import Runner, Tree
 from reef_jax.harness_loop.step import Proposal, Recipe, SearchTasks, Step
 from reef_jax.harness_loop.traces import Trace
 from reef_jax.judging.gate import Gate
-from reef_jax.store.metrics import MetricsLog
+from reef_jax.store.metrics import Board, MetricsLog
 from reef_jax.store.releases import ReleaseHistory, folder_name
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import changed_paths, diff, open_tree, tree_id
@@ -107,10 +107,8 @@ class Search:
             return None
         if "rollback" in wanted:
             return self.history.restore(wanted["rollback"], "rollback")
-        receipts = record.get("receipts", ())
-        return self.history.publish(
-            "training", record["step"], base.weights, receipts=receipts, **wanted
-        )
+        kept = {"receipts": record.get("receipts", ()), "companions": base.companions}
+        return self.history.publish("training", record["step"], base.weights, **kept, **wanted)
 
     def log(self, log: MetricsLog, *, prefix: str = "", **labels: str) -> None:
         """Writes the last step's line, curves and diffs."""
@@ -123,9 +121,17 @@ class Search:
             **{f"spent/{cost}": journal.spent[cost] for cost in COSTS},
         }
         log.write_step(record["step"], metrics, prefix=prefix, **labels)
-        texts = ["{verdict} ({reason})\n{diff}".format(**each) for each in record["proposals"]]
+        self.show_proposals(log.board, record["step"], prefix)
+
+    def show_proposals(self, board: Board, step: int, prefix: str = "") -> None:
+        texts = ["{verdict} ({reason})\n{diff}".format(**p) for p in self.journal.last["proposals"]]
         if texts:
-            log.board.show_text(record["step"], f"{prefix}proposals", "\n".join(texts))
+            board.show_text(step, f"{prefix}proposals", "\n".join(texts))
+
+    def next_request(self) -> str:
+        """Of those in the config, which take one step each."""
+        requests = self.config.reefine.requests if self.config.recipe == "reefine" else ()
+        return "".join(requests[self.journal.last["step"] :][:1])
 
     def _next_step(
         self, parts: Parts, base: Release, request: str, reported: Sequence[Trace] | None
@@ -144,6 +150,7 @@ class Search:
             state=copy.deepcopy(last["state"]) if last.get("recipe") == self.config.recipe else {},
             folder=journal.folder,
             files=self._run.files,
+            weights=base.weights.tensors_hash or "",
             episodes_before=journal.spent["episodes"],
             stored_scores=journal.scores,
             rejected=journal.rejected,

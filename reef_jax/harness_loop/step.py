@@ -60,6 +60,7 @@ class Step:
     state: Json  # The recipe's own, as the last step left it.
     folder: Path  # For what is too large for `state`.
     files: Path
+    weights: str = ""  # The hash of the trained tensors, if the model has any.
     episodes_before: int = 0
     stored_scores: Mapping[str, float] = field(default_factory=dict)
     rejected: Sequence[Json] = ()
@@ -82,7 +83,7 @@ class Step:
         keys = {
             key: value for key, value in flatten(self.config).items() if key.startswith(SETTING)
         }
-        return _hashed(keys, fingerprint(self.tasks.select))
+        return _hashed(keys, fingerprint(self.tasks.select) + self.weights)
 
     def run(self, jobs: Sequence[Job], grade: Grade | None = None) -> list[Trace]:
         traces = self.runner(jobs, grade)

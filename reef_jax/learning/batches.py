@@ -68,12 +68,25 @@ def sample_weights(counts: np.ndarray, aggregation: str, *, norm: int) -> np.nda
 
 
 def pack(
-    samples: Sequence[Sample], packing: Packing, aggregation: str, *, norm: int
+    samples: Sequence[Sample],
+    packing: Packing,
+    aggregation: str,
+    *,
+    norm: int,
+    skip_idle: bool = False,
 ) -> list[Microbatch]:
-    """Microbatches of one shape, on the host. There are none if no token is trained."""
+    """Microbatches of one shape, on the host. There are none if no token is trained.
+
+    `skip_idle` leaves out the samples with no advantage. They still count in the others' weights.
+    """
     counts = np.array([sum(s.mask) for s in samples])
     groups: dict[tuple, _Block] = defaultdict(list)
     weights = sample_weights(counts, aggregation, norm=norm)
+    if skip_idle and weights.any():
+        is_needed = np.array([np.any(s.advantage) or s.topk_ids is not None for s in samples])
+        if not (weights * is_needed).any():  # A zero gradient still steps the optimiser.
+            is_needed[np.flatnonzero(weights)[0]] = True
+        weights = weights * is_needed
     for owner, (sample, weight) in enumerate(zip(samples, weights, strict=True)):
         if weight:
             groups[sample.group, sample.prompt_ids].append(_Member(sample, weight, owner))

@@ -66,6 +66,7 @@ class PolicyObjective:
             loss += topk_loss(scored.at_ids, batch.topk_advantages, batch.loss_weights)
         gap = log_ratio(old_logp, batch.behaviour_logp)
         sums |= {"tokens": batch.loss_mask.sum(), "entropy": scored.entropy.sum()}
+        sums["packed"] = jnp.count_nonzero(batch.layout.segments)
         if self.settings.ratio == "likelihood":  # Nothing was sampled.
             return loss, sums
         return loss, sums | {
@@ -122,14 +123,21 @@ class Learner:
         for microbatches in minibatches * train.epochs:
             state, report = self._step(state, self._frozen, microbatches)
             reports.append(report)
-        return state, _summarise(reports)
+        return state, _summarise(reports) | {
+            f"tokens/{name}": sum(report.get(key, 0) for report in reports) / train.epochs
+            for name, key in (("trained", "tokens"), ("packed", "packed"))
+        }
 
     def _prepare(self, state: TrainState, samples: Sequence[Sample]) -> list[Microbatch]:
         config, policy = self._config, self._policy
         chunk = config.train.logit_chunk
         prepared = []
         for batch in pack(
-            samples, self._packing, config.loss.aggregation, norm=config.sampling.max_new_tokens
+            samples,
+            self._packing,
+            config.loss.aggregation,
+            norm=config.sampling.max_new_tokens,
+            skip_idle=self._reference is None,  # A KL term has a gradient without any advantage.
         ):
             batch = place(batch, row_sharding(policy, batch))
             extra = {}

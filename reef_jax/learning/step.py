@@ -23,6 +23,8 @@ from reef_jax.model.runtime import Issue, issue_here
 
 # (parameters, frozen weights, microbatch) -> (its share of the loss, statistics to add up)
 Loss = Callable[[Weights, Weights, Any], tuple[jax.Array, dict[str, jax.Array]]]
+# By default the CPU backend starts every recomputation at once, and so holds all their results.
+SPARE_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class TrainState(NamedTuple):
@@ -95,9 +97,15 @@ def _gradients(loss: Loss, specs: Specs) -> Gradients:
         return optax.tree.add(total, gradient), {"loss": value, **sums}
 
     placed, everywhere = _shardings(specs)
+    options = SPARE_MEMORY if everywhere.mesh.devices.flat[0].platform == "cpu" else None
     return Gradients(
         jax.jit(optax.tree.zeros_like, out_shardings=placed),
-        jax.jit(accumulate, donate_argnums=0, out_shardings=(placed, everywhere)),
+        jax.jit(
+            accumulate,
+            donate_argnums=0,
+            out_shardings=(placed, everywhere),
+            compiler_options=options,
+        ),
     )
 
 
@@ -144,11 +152,12 @@ class Step:
     ) -> tuple[TrainState, Metrics]:
         """One update. Metrics are the loss's sums, `loss`, `grad_norm` and `applied` (0 or 1)."""
         gradient, parts = self._issue(self.gradients.zeros, state.params), []
+        cpu_heap.release_surplus(after=gradient)
         for microbatch in microbatches:
             gradient, sums = self._issue(
                 self.gradients.accumulate, gradient, state.params, frozen, microbatch
             )
-            cpu_heap.release_surplus(after=sums)
+            cpu_heap.wait_for(sums)
             parts.append(sums)
         if not parts:  # Momentum and weight decay would move the weights even with no gradient.
             return state, {"loss": 0.0, "grad_norm": 0.0, "applied": 0.0}

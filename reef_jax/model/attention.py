@@ -5,6 +5,7 @@ prompt once, directly followed by its replies. Masks come from these ids, never 
 because the pad and end tokens may be equal.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ Attend = Callable[[Queries, Keys, Keys, Any], tuple[Queries, Any]]
 Kernel = Callable[[Queries, Keys, Keys, Array], Queries]  # The last is [*batch, queries, keys].
 
 MASKED = -1e30  # Finite, so that a row that sees nothing gives no NaN.
+LONG_SPAN, LONG_BLOCK = 1024, 256
 
 
 class Layout(NamedTuple):
@@ -69,21 +71,47 @@ def packed_attention(layout: Layout, span: int, kernel: Kernel | None = None) ->
     sees too, so each block needs at most `span` earlier keys and the cost is linear in the row.
     The returned cache is the layer's keys and values.
     """
-    rows, length = layout.positions.shape
-    attend = jax.tree_util.Partial(kernel or _grouped_attention)
+    length, attend = layout.positions.shape[1], jax.tree_util.Partial(kernel or _grouped_attention)
+    if kernel is None and span > LONG_SPAN:
+        return jax.tree_util.Partial(_attend_in_turn(span, math.gcd(length, LONG_BLOCK)), layout)
     block = math.gcd(length, 1 << max(6, span.bit_length() - 3))
     if span + block >= length:
         return jax.tree_util.Partial(_attend_whole, attend, visible(layout, layout))
-    blocks = Layout(*(ids.reshape(rows, -1, block) for ids in layout))
     own = jnp.arange(length).reshape(-1, block)
+    return jax.tree_util.Partial(_attend_in_blocks, attend, *_keys_for(layout, span, own))
+
+
+def _keys_for(
+    layout: Layout, span: int, own: Int[Array, "blocks block"]
+) -> tuple[Int[Array, "rows blocks keys"], Bool[Array, "rows blocks block keys"]]:
+    """The places of the keys that each block needs, and which of them each of its tokens sees."""
+    rows, length = layout.positions.shape
+    blocks = Layout(*(ids[:, own] for ids in layout))
     seen_before = visible(Layout(*(ids[..., 0] for ids in blocks)), layout)
     seen_before &= jnp.arange(length) < own[:, :1]
     earlier = jnp.argsort(~seen_before, axis=-1, stable=True)[..., :span]
     is_used = jnp.take_along_axis(seen_before, earlier, axis=-1)
+    is_used = jnp.pad(is_used, ((0, 0), (0, 0), (0, own.shape[1])), constant_values=True)
     index = jnp.concatenate([earlier, jnp.broadcast_to(own, (rows, *own.shape))], axis=-1)
     mask = visible(blocks, Layout(*(_take(ids, index) for ids in layout)))
-    mask &= jnp.pad(is_used, ((0, 0), (0, 0), (0, block)), constant_values=True)[:, :, None]
-    return jax.tree_util.Partial(_attend_in_blocks, attend, index, mask)
+    return index, mask & is_used[:, :, None]
+
+
+@functools.cache  # Or each trace would look new to the layer's own jit.
+def _attend_in_turn(span: int, block: int) -> Callable[..., tuple[Queries, tuple[Keys, Keys]]]:
+    """Only one block's scores exist at a time, so memory is linear in the span too."""
+
+    def attend(layout: Layout, queries: Queries, keys: Keys, values: Keys, _: None) -> tuple:
+        @jax.checkpoint
+        def one(start: Array) -> Queries:
+            part = jax.lax.dynamic_slice_in_dim(queries, start, block, axis=1)
+            needed = _keys_for(layout, span, start + jnp.arange(block)[None])
+            return _attend_in_blocks(_grouped_attention, *needed, part, keys, values, None)[0]
+
+        blocks = jax.lax.map(one, jnp.arange(0, queries.shape[1], block))
+        return blocks.swapaxes(0, 1).reshape(queries.shape), (keys, values)
+
+    return attend
 
 
 def _attend_whole(

@@ -6,20 +6,17 @@ then fragments, and blocks that no longer fit anything pile up unless they are g
 """
 
 import ctypes
-from pathlib import Path
 from typing import Any
 
 import jax
 
 # glibc's mallopt options.
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
-ALLOWED_GROWTH = 1.25
 
 
 class CpuHeap:
     def __init__(self) -> None:
         self._libc: ctypes.CDLL | None = None
-        self._needed_pages: int | None = None
 
     def keep_freed_memory(self) -> None:
         self._libc = ctypes.CDLL(None)
@@ -27,16 +24,15 @@ class CpuHeap:
             self._libc.mallopt(option, value)
 
     def release_surplus(self, *, after: Any) -> None:
-        """Call it with the result of each large computation. On accelerators it does nothing."""
-        if self._libc is None:
-            return
-        jax.block_until_ready(after)
-        resident = int(Path("/proc/self/statm").read_text().split()[1])
-        if self._needed_pages is None:
-            self._needed_pages = resident
-        elif resident > ALLOWED_GROWTH * self._needed_pages:
+        """Call it before a series of large computations. On accelerators it does nothing."""
+        if self._libc is not None:
+            jax.block_until_ready(after)
             self._libc.malloc_trim(0)
-            self._needed_pages = None
+
+    def wait_for(self, result: Any) -> None:
+        """Or the next computation would take a second workspace while this one still runs."""
+        if self._libc is not None:
+            jax.block_until_ready(result)
 
 
 cpu_heap = CpuHeap()

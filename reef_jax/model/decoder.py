@@ -11,6 +11,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
@@ -24,6 +25,7 @@ from reef_jax.model.sharding import Axes, constrain
 Hidden = Float[Array, "batch time width"]
 
 ALL_LAYERS = "all"  # In a stacked tensor's name, in place of the layer's number.
+PROJECTED = "projected"
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Linear(Part):
             low_rank = Linear(self.settings, lora.rank, (self.axes[0], None), name="lora_A")(x)
             up = Linear(self.settings, self.features, (None, self.axes[1]), name="lora_B")
             y += up(low_rank * (lora.alpha / lora.rank))
-        return y
+        return checkpoint_name(y, PROJECTED)
 
 
 class RMSNorm(Part):
@@ -189,7 +191,12 @@ def _scan_layers(
 def _apply_layer(settings: DecoderSettings, params: Any, *inputs: Any) -> Any:
     """Under its own jit, one layer is traced and differentiated for all of them."""
     apply = Layer(settings, parent=None).apply
-    return (jax.checkpoint(apply) if settings.remat else apply)({"params": params}, *inputs)
+    if settings.remat:
+        apply = jax.checkpoint(apply)
+    elif settings.platform == "cpu":  # There, storing the rest costs more than computing it again.
+        policy = jax.checkpoint_policies.save_only_these_names(PROJECTED)
+        apply = jax.checkpoint(apply, policy=policy)
+    return apply({"params": params}, *inputs)
 
 
 class TokenTable(Part):

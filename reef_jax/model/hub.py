@@ -1,6 +1,7 @@
 """Finds a model's folder, on disk or on the Hugging Face hub."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +27,9 @@ class ModelFolder(NamedTuple):
     revision: str | None
 
 
-def find_model(name: str, revision: str | None = None, *, weights: bool = True) -> ModelFolder:
+def find_model(
+    name: str, revision: str | None = None, *, weights: bool = True, also: Sequence[str] = ()
+) -> ModelFolder:
     """Without `weights` only the small files are fetched, so a refusal costs no long download."""
     path = Path(name).expanduser()
     if name and path.is_dir():
@@ -35,7 +38,7 @@ def find_model(name: str, revision: str | None = None, *, weights: bool = True) 
         raise UserError(f"The model {name!r} is not a folder, nor a hub id such as owner/model.")
     import huggingface_hub
 
-    patterns = [*SETTINGS_FILES, *WEIGHT_FILES] if weights else list(SETTINGS_FILES)
+    patterns = [*SETTINGS_FILES, *WEIGHT_FILES * weights, *also]
     try:
         folder = Path(
             huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)

@@ -45,9 +45,12 @@ def project_onto_rows(
         "precision": matmul_precision(x.dtype),
         "preferred_element_type": jnp.float32,
     }
-    if x.shape[1] > 1 or x.shape[0] == 1 or platform != "cpu":
+    if platform != "cpu":
         return jnp.einsum("bti,oi->bto", x, table, **exact)
-    # XLA's CPU backend repacks the right operand on every call, which costs more than decoding's
-    # few rows of arithmetic. The barrier stops it from swapping the two back.
-    swapped = jax.lax.dot_general(table, x[:, 0], (((1,), (1,)), ((), ())), **exact)
-    return jax.lax.optimization_barrier(swapped).T[:, None]
+    # With three axes, XLA's CPU backend would transpose the gradient one element at a time.
+    rows = x.reshape(-1, x.shape[-1])
+    if x.shape[1] > 1 or len(rows) == 1:
+        return jnp.einsum("ri,oi->ro", rows, table, **exact).reshape(*x.shape[:2], -1)
+    # It also repacks the right operand on every call, which costs more than decoding's few rows of
+    # arithmetic. The barrier stops it from swapping the two back.
+    return jax.lax.optimization_barrier(jnp.einsum("oi,ri->or", table, rows, **exact)).T[:, None]

@@ -1,5 +1,6 @@
 """Rotary position embeddings (arXiv:2104.09864), in Hugging Face's split-halves layout."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -23,7 +24,11 @@ def frequencies(architecture: Architecture) -> np.ndarray:
 
 def rotation_at(positions: Int[Array, "batch time"], architecture: Architecture) -> Rotation:
     angles = positions[..., None, None] * frequencies(architecture).astype(np.float32)
-    return jnp.cos(angles), jnp.sin(angles)
+    # In a loop, which XLA does not fuse: it would compute these again for each head of each layer.
+    cos, sin = jax.lax.map(
+        lambda is_sine: jnp.where(is_sine, jnp.sin(angles), jnp.cos(angles)), jnp.array([0, 1])
+    )
+    return cos, sin
 
 
 def rotate(

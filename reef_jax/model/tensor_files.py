@@ -21,11 +21,11 @@ NamedTensors = Iterable[tuple[str, np.ndarray]]
 
 
 class TensorFolder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, only: str | None = None) -> None:
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._paths: dict[str, Path] = {}
-        for path in _tensor_files(folder):
+        for path in [folder / only] if only else _tensor_files(folder):
             with _open(path) as file:
                 for name in file.offset_keys():
                     self._paths[name] = path

@@ -22,6 +22,7 @@ from reef_jax.sampling.replies import Decode, Reply
 from reef_jax.sampling.slots import SlotTable
 
 SMALLEST_PREFILL = 32
+REFILL_TOKENS = 8  # In a chunk, while requests wait for the slots that finish.
 
 
 class Scheduler:
@@ -63,8 +64,9 @@ class Scheduler:
     def advance(self) -> dict[int, Completion]:
         """Admits what fits, decodes one chunk, and returns what finished, by ticket."""
         self._prefill(self._admit())
+        limit = REFILL_TOKENS if self._waiting else CHUNK_TOKENS
         self._cache, chunk = self._programs.decode_chunk(
-            self._weights, self._cache, self._slots.state, self._seating, np.int32(CHUNK_TOKENS)
+            self._weights, self._cache, self._slots.state, self._seating, np.int32(limit)
         )
         self._slots.take(chunk)
         finished = {}

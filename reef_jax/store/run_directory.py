@@ -58,6 +58,7 @@ class RunDirectory:
         self.weights = self.path / "weights"
         self.files = self.path / "files"
         self.searches = self.path / "search"
+        self.turns = self.path / "turns"
         self.confirmations = self.path / "evaluations" / "sealed"
         self.step_scorer_file = self.path / "evaluations" / "step_scorer.json"
         self.episodes_file = self.path / "episodes.jsonl"
@@ -104,6 +105,10 @@ class RunDirectory:
         return self.config_file.exists() and "data.train" in read_json(self.config_file)["inputs"]
 
     def releases(self, scenario: str = DEFAULT_SCENARIO) -> ReleaseHistory:
+        if (self.path / "frozen" / "config.json").exists() and (self.path / "scores").is_dir():
+            raise UserError(
+                f"{self.path} holds a comparison. Name an arm, such as {self.path / 'both'}."
+            )
         return ReleaseHistory(self.path / "releases", scenario, self.weights, self._try_to_push)
 
     def scenario_names(self) -> list[str]:

@@ -2,8 +2,9 @@
 
 import functools
 import logging
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -23,24 +24,53 @@ def conversation(question: str, system_prompt: str) -> list[Message]:
     return [*system, {"role": "user", "content": question}]
 
 
-def render_prompts(tasks: Sequence[Task], chat: Chat, data: ConfigDict) -> list[Prompt]:
+@dataclass(frozen=True)
+class Prompts(Sequence[Prompt]):
+    """Rendered when they are read: their ids would take many times the memory of the tasks."""
+
+    tasks: Sequence[Task]
+    render: Callable[[Task], Prompt]
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    def __getitem__(self, at: Any) -> Any:
+        found = self.tasks[at]
+        return Prompts(found, self.render) if isinstance(at, slice) else self.render(found)
+
+
+def render_prompts(
+    tasks: Sequence[Task],
+    chat: Chat,
+    data: ConfigDict,
+    check: Callable[[Sequence[int]], None] = lambda ids: None,
+) -> Prompts:
     """A prompt over the limit is refused, or skipped and counted. It is never cut."""
-    prompts = []
-    for task in tasks:
+
+    def render(task: Task) -> Prompt:
         ids = chat.encode(conversation(task.question, data.system_prompt))
+        return Prompt(task, ids, chat.opens_reasoning(ids))
+
+    kept = []
+    for task in tasks:
+        ids = render(task).ids
         if len(ids) <= data.max_prompt_tokens:
-            prompts.append(Prompt(task, ids, chat.opens_reasoning(ids)))
+            try:
+                check(ids)
+            except UserError as error:
+                raise UserError(f"{task.origin}: {error}") from error
+            kept.append(task)
         elif not data.skip_long_prompts:
             raise UserError(
                 f"{task.origin}: the prompt has {len(ids)} tokens, more than "
                 f"data.max_prompt_tokens={data.max_prompt_tokens}. Raise that limit, or set "
                 "data.skip_long_prompts=true."
             )
-    if tasks and not prompts:
+    if tasks and not kept:
         raise UserError(f"Every prompt is over data.max_prompt_tokens={data.max_prompt_tokens}.")
-    if skipped := len(tasks) - len(prompts):
+    if skipped := len(tasks) - len(kept):
         logger.warning("Skipped %d of %d prompts that are too long.", skipped, len(tasks))
-    return prompts
+    return Prompts(kept, render)
 
 
 def deal(prompts: Sequence[T], seed: int, cursor: int, count: int) -> list[T]:

@@ -15,7 +15,7 @@ from typing import Any
 from reef_jax.core.errors import UserError, suggestion
 from reef_jax.core.records import Task
 from reef_jax.core.text_files import read_json_objects, read_text
-from reef_jax.tasks import word_problems
+from reef_jax.tasks import lookups, word_problems
 from reef_jax.tasks.cells import plain_name
 from reef_jax.tasks.code import generated as code_problems
 from reef_jax.tasks.columns import Columns, Row
@@ -28,6 +28,7 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 GENERATED_TASKS = 4096
 GENERATORS: dict[str, Callable[[str, int], list[Task]]] = {
     **{name: functools.partial(word_problems.generate, name) for name in word_problems.GENERATORS},
+    lookups.NAME: lookups.generate,
     code_problems.NAME: code_problems.generate,
 }
 

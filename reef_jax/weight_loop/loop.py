@@ -28,8 +28,9 @@ from reef_jax.store.run_directory import RunDirectory
 from reef_jax.weight_loop.evaluation import Evaluation, Evaluator, compare
 from reef_jax.weight_loop.profiling import traced_on_demand
 from reef_jax.weight_loop.publishing import Publisher
-from reef_jax.weight_loop.recipe import Gathered, Memory, Recipe
+from reef_jax.weight_loop.recipe import Gathered, Recipe
 from reef_jax.weight_loop.rollouts import Group
+from reef_jax.weight_loop.saving import restore_training, save_training
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,17 @@ def take_step(
     return state, gathered, gathered.metrics | learned | timing
 
 
+def non_finite_streak(before: int, metrics: Metrics, step: int, limit: int) -> int:
+    streak = 0 if metrics["updates/applied"] else before + bool(metrics["updates/non_finite"])
+    if streak >= limit:
+        raise RunError(
+            f"The gradient was not finite in {streak} steps in a row, up to step {step}. None of "
+            "them changed the weights. Check the scale of the rewards, or lower "
+            "optimizer.learning_rate."
+        )
+    return streak
+
+
 class TrainingLoop:
     def __init__(
         self,
@@ -90,7 +102,9 @@ class TrainingLoop:
             contextlib.closing(Checkpoints(run.checkpoints, keep=config.checkpoint.keep)) as saves,
         ):
             if (step := saves.latest_step()) is not None:
-                self._restore(saves, step)
+                logger.info("Resuming after step %d.", step)
+                self._state, saved = restore_training(saves, step, self._state, self._recipe)
+                self._progress = Progress(**saved)
             elif run.summary_file.exists() and read_json(run.summary_file)["steps"]:
                 raise UserError(
                     f"{run.path} holds a finished run whose checkpoints are gone, and starting "
@@ -112,18 +126,9 @@ class TrainingLoop:
         return summary
 
     def _save(self, saves: Checkpoints) -> None:
-        notes, arrays = self._recipe.remember()
-        progress = dataclasses.asdict(self._progress) | {"recipe": notes}
         self._run.push()  # A checkpoint must never be ahead of the log and the releases.
-        saves.save(self._progress.step, _together(self._state, arrays), progress)
-
-    def _restore(self, saves: Checkpoints, step: int) -> None:
-        logger.info("Resuming after step %d.", step)
-        like = self._recipe.remember().arrays
-        restored, saved = saves.restore(step, _together(self._state, like))
-        self._state, arrays = (restored, None) if like is None else restored
-        self._recipe.recall(Memory(saved.pop("recipe", {}), arrays))
-        self._progress = Progress(**saved)
+        progress = dataclasses.asdict(self._progress)
+        save_training(saves, self._progress.step, self._state, self._recipe, progress)
 
     def _train(self, log: MetricsLog, saves: Checkpoints) -> None:
         config, progress = self._config, self._progress
@@ -168,16 +173,9 @@ class TrainingLoop:
             raise
         progress.step, progress.cursor = progress.step + 1, gathered.cursor
         progress.version += int(metrics["updates/applied"])
-        if metrics["updates/applied"]:
-            progress.non_finite_streak = 0
-        elif metrics["updates/non_finite"]:
-            progress.non_finite_streak += 1
-        if progress.non_finite_streak >= self._config.optimizer.max_skipped:
-            raise RunError(
-                f"The gradient was not finite in {progress.non_finite_streak} steps in a row, up "
-                f"to step {progress.step}. None of them changed the weights. Check the scale of "
-                "the rewards, or lower optimizer.learning_rate."
-            )
+        progress.non_finite_streak = non_finite_streak(
+            progress.non_finite_streak, metrics, progress.step, self._config.optimizer.max_skipped
+        )
         return gathered, metrics | {"version": progress.version}
 
     def _take_up_rollback(self) -> None:
@@ -208,10 +206,6 @@ class TrainingLoop:
             "release": progress.release,
             **moved.summary(),
         }
-
-
-def _together(state: TrainState, arrays: Any) -> Any:
-    return state if arrays is None else (state, arrays)
 
 
 def _transcript(group: Group) -> str:

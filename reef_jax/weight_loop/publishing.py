@@ -49,8 +49,16 @@ class Publisher:
             is_same = (release.step, release.weights, release.companions) == (step, weights, others)
             if is_same and release.operation == "training":
                 return release
-        return self.run.releases().publish(
-            "training", step, weights, evidence=evidence, companions=others
+        history = self.run.releases()
+        last = history.newest()  # Its files stay, and so does their wait for a review.
+        return history.publish(
+            "training",
+            step,
+            weights,
+            files=last.files,
+            evidence=evidence,
+            pending=last.pending,
+            companions=others,
         )
 
     def moved_by_hand(self, *, after: str) -> Release | None:

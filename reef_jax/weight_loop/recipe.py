@@ -47,3 +47,9 @@ class Recipe:
 
     def summary(self) -> Json:
         return {}
+
+    def settle(self) -> None:
+        """Waits for the rollouts that it has left running."""
+
+    def close(self) -> None:
+        """Drops them instead."""

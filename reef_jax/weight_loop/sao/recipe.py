@@ -75,6 +75,8 @@ class Sao(Recipe):
         self._state, samples, fit = self._critic(self._state, trajectories)
         self._batches += 1
         lags = lag_metrics([self._version - f.version for f in batch], config.sao.max_staleness)
+        pieces = (piece for each in batch for piece in each.rollout.pieces)
+        metrics["critic/tokens"] = sum(len(p.prompt_ids) + len(p.token_ids) for p in pieces)
         metrics |= fit | lags | {"staleness/dropped": stale, "reward/unscored": unscored}
         is_warm = self._batches > config.sao.critic_warmup
         return Gathered(samples if is_warm else [], groups, self._dealt, metrics)
@@ -129,6 +131,10 @@ class Sao(Recipe):
 
     def companions(self) -> dict[str, Weights]:
         return {"critic": self._state.params}
+
+    def settle(self) -> None:
+        while self._running:
+            self._take(self._arrivals.get())
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,1 @@
+"""A self-contained page about any runs."""

@@ -1,0 +1,167 @@
+"""Reads what a report shows of a run, whichever recipe made it and however far it got."""
+
+import itertools
+import json
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from reef_jax.checkpoints.audit import Audit, audit
+from reef_jax.core.config import flatten
+from reef_jax.core.config_checks import HARNESS_RECIPES
+from reef_jax.core.endpoint import Json
+from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.releases import DEFAULT_SCENARIO
+from reef_jax.experiments.two_loops.schedule import ARMS
+from reef_jax.store.files import read_json
+from reef_jax.store.run_directory import RunDirectory
+from reef_jax.store.trees import diff, open_tree
+
+IN_LAYER = re.compile(r"layers\.(\d+)\.(?:self_attn\.|mlp\.)?(\w+)")
+
+
+class Reply(NamedTuple):
+    question: str
+    gold: str
+    text: str
+    passed: float  # The share of the task's scored replies. NaN if there is none.
+
+
+class Point(NamedTuple):
+    rollouts: float
+    score: float
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    group: str  # Runs that differ only by their seed share it.
+    summary: Json  # Empty until it has finished.
+    audit: Audit | None
+    verdict: str  # The audit's headline, or why there is none.
+    diff: str
+    held_out: list[Point]
+    training: list[Point]
+    sides: list[list[Reply]]  # Before and after, or nothing.
+    other_sides: list[list[Reply]]
+
+    def change_by_layer(self) -> dict[tuple[str, int], float]:
+        """The norm of the change of each module's stored tensors. -1 is outside the layers."""
+        squares: dict[tuple[str, int], float] = defaultdict(float)
+        for tensor in self.audit.tensors if self.audit else ():
+            found = IN_LAYER.search(tensor.name)
+            place = (found[2], int(found[1])) if found else (tensor.name.split(".")[-2], -1)
+            squares[place] += tensor.change_norm**2
+        return {place: math.sqrt(square) for place, square in squares.items()}
+
+
+def read_runs(folders: Sequence[str | Path]) -> list[Run]:
+    """A two-loop comparison stands for its arms."""
+    found: list[RunDirectory] = []
+    for run in map(RunDirectory.existing, folders):
+        arms = [RunDirectory(run.path / arm) for arm in ARMS]
+        is_comparison = run.config().experiment == "two_loops"
+        found += [arm for arm in arms if arm.config_file.exists()] if is_comparison else [run]
+    distinct = {run.path: run for run in found}
+    if not distinct:
+        raise UserError("No arm has started yet, so there is nothing to report.")
+    root, groups = os.path.commonpath([path.parent for path in distinct]), dict[str, str]()
+    runs = []
+    for path, run in distinct.items():
+        name = path.relative_to(root).as_posix()
+        settings = {key: value for key, value in flatten(run.config()).items() if key != "seed"}
+        label = re.sub(r"-seed\d+$", "", path.name)
+        key = json.dumps([label, settings, read_json(run.config_file)["inputs"]])
+        groups.setdefault(key, name if label in groups.values() else label)
+        runs.append(_read(run, name, groups[key]))
+    return runs
+
+
+def _read(run: RunDirectory, name: str, group: str) -> Run:
+    config, history = run.config(), run.releases()
+    summary = read_json(run.summary_file) if run.summary_file.exists() else {}
+    try:
+        first = history.find("first")
+        is_search = config.recipe in HARNESS_RECIPES or "arm" in summary
+        last = history.newest() if is_search else history.find("head")
+        changes = diff(*(open_tree(run.files, release.files) for release in (first, last)))
+        moved = audit(run.weights, first, last)
+        verdict = moved.headline() + " The last release waits for review." * last.pending
+    except (RunError, UserError) as error:
+        moved, verdict, changes = None, f"No audit was possible: {error}", ""
+    lines = _metrics(run)
+    receipts = {r.step: len(r.receipts) for r in history.all() if r.operation == "training"}
+    spent = dict(zip([line["step"] for line in lines], _rollouts(lines, receipts), strict=True))
+    scores = ((line["step"], line.get("reward/mean", line.get("score/train"))) for line in lines)
+    training = [Point(spent[step], score) for step, score in scores if score is not None]
+    stored = [] if "eval_file" in summary else sorted(run.path.glob("evaluations/step-*.json"))
+    steps = [int(path.stem.removeprefix("step-")) for path in stored] or [0, max(spent, default=0)]
+    sides = list(map(_evaluated, stored)) or _examined(run, summary, config.eval.pass_reward)
+    held_out = [
+        Point(spent.get(step, 0), accuracy(side)) for step, side in zip(steps, sides, strict=False)
+    ]
+    return Run(
+        name=name,
+        group=group,
+        summary=summary,
+        audit=moved,
+        verdict=verdict,
+        diff=changes,
+        held_out=[Point(p["rollouts"], p["accuracy"]) for p in summary.get("curve", ())]
+        or held_out,
+        training=training,
+        sides=[sides[0], sides[-1]] if len(sides) > 1 else [],
+        other_sides=_examined(run, summary.get("other") or {}, config.eval.pass_reward),
+    )
+
+
+def accuracy(side: Sequence[Reply]) -> float:
+    return _mean([reply.passed for reply in side if not math.isnan(reply.passed)])
+
+
+def _mean(values: Sequence[float]) -> float:
+    return sum(values) / len(values) if values else math.nan
+
+
+def _metrics(run: RunDirectory) -> list[Json]:
+    """A running or killed run's last line may be half written."""
+    text = run.metrics_file.read_text() if run.metrics_file.exists() else ""
+    lines = map(json.loads, text.split("\n")[:-1])
+    return [line for line in lines if line.get("scenario", DEFAULT_SCENARIO) == DEFAULT_SCENARIO]
+
+
+def _rollouts(lines: Sequence[Json], receipts: Mapping[int, int]) -> list[float]:
+    """Up to and including each step. A server's are the records that it learned from."""
+
+    def after(before: float, line: Json) -> float:
+        if (total := line.get("spent/rollouts", line.get("spent/episodes"))) is not None:
+            return total
+        if line.get("length/mean") and "tokens/sampled" in line:
+            return before + round(line["tokens/sampled"] / line["length/mean"])
+        return before + receipts.get(line["step"], 0)
+
+    return list(itertools.accumulate(lines, after, initial=0.0))[1:]
+
+
+def _evaluated(path: Path) -> list[Reply]:
+    return [
+        Reply(task["question"], task["answer"], task["replies"][0], _mean(task["passed"]))
+        for task in read_json(path)["tasks"]
+    ]
+
+
+def _examined(run: RunDirectory, summary: Json, bar: float) -> list[list[Reply]]:
+    def reply(task: Any) -> Reply:
+        first, scores = task["episodes"][0], (episode["score"] for episode in task["episodes"])
+        passed = _mean([score >= bar for score in scores if score is not None])
+        return Reply(first["prompt"], task["gold"], first["answer"], passed)
+
+    if "eval_file" not in summary:
+        return []
+    sides = read_json(run.path / summary["eval_file"])["sides"]
+    return [list(map(reply, sides[at])) for at in (0, -1)]

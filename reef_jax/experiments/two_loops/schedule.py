@@ -1,0 +1,80 @@
+"""Which loop each arm runs when, and the config that each loop is given."""
+
+from typing import Literal, NamedTuple
+
+from ml_collections import ConfigDict
+
+from reef_jax.core.config import with_overrides
+from reef_jax.core.config_checks import check_search_config, check_training_config
+from reef_jax.core.errors import UserError
+
+Loop = Literal["harness", "weights"]
+ARMS: dict[str, tuple[Loop, ...]] = {  # The turns of one round.
+    "frozen": (),
+    "harness": ("harness",),
+    "weights": ("weights",),
+    "both": ("harness", "weights"),
+}
+
+
+class Turn(NamedTuple):
+    loop: Loop
+    until: int  # Rollouts since the arm began, so one turn's excess comes out of the next.
+    ends_round: bool
+
+
+def turns_of(arm: str, settings: ConfigDict) -> list[Turn]:
+    loops = ARMS[arm] * settings.rounds
+    return [
+        Turn(loop, settings.budget * number // len(loops), number % len(ARMS[arm]) == 0)
+        for number, loop in enumerate(loops, start=1)
+    ]
+
+
+def training_config(config: ConfigDict) -> ConfigDict:
+    """Its rollouts are the agent's episodes, so they meet the harness as the search's do."""
+    return with_overrides(config, {"experiment": "", "rollout.agent": True, "gate.policy": "auto"})
+
+
+def search_config(config: ConfigDict) -> ConfigDict:
+    """It samples as the sealed tasks are scored."""
+    own = {
+        "experiment": "",
+        "recipe": config.two_loops.harness_recipe,
+        "model.lora_rank": 0,
+        "sampling.temperature": config.eval.temperature,
+    }
+    return with_overrides(config, own)
+
+
+def rollouts_for_step(config: ConfigDict, *, is_first: bool) -> int:
+    """Those that the next update starts. SAO's first also fills its queue."""
+    batch = config.rollout.prompts
+    if config.recipe == "sao":
+        return batch + is_first * (config.sao.in_flight or 2 * batch)
+    return batch * config.rollout.group_size * max(1, config.rollout.dynamic_rounds)
+
+
+def check(config: ConfigDict) -> None:
+    settings = config.two_loops
+    if config.recipe not in ("grpo", "sao"):
+        raise UserError(
+            f"recipe={config.recipe}, but two_loops trains by grpo or sao. Name the search in "
+            "two_loops.harness_recipe."
+        )
+    for key in ("endpoint.url", "search.budget", "process.scorer"):
+        if config[key]:
+            raise UserError(
+                f"{key} has no place in two_loops, whose arms share one local model, one "
+                "two_loops.budget and one verifier. Unset it."
+            )
+    check_training_config(training_config(config))
+    check_search_config(search_config(config))
+    if config.data.eval_size < 2:
+        raise UserError("two_loops compares its arms on sealed tasks. Raise data.eval_size.")
+    needed = 2 * settings.rounds * rollouts_for_step(config, is_first=True)
+    if settings.budget < needed:
+        raise UserError(
+            f"two_loops.budget={settings.budget} leaves `both` no room for an update in each of "
+            f"{settings.rounds} round(s). Raise it to {needed}, or lower rollout.prompts."
+        )
