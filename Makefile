@@ -36,6 +36,9 @@ check-pods: $(VENV)/.dev $(VENV)/.libtpu  ## Several processes, the TPU compiler
 stress: $(VENV)/.dev  ## 2,000 requests during training, and twenty kill -9s.
 	$(BIN)/pytest -n 2 -m long -rP --show-capture=stdout
 
+scaling: $(VENV)/.dev  ## Ten times the steps, the tasks, the records and the length.
+	$(BIN)/pytest tests/test_scaling.py -rP --show-capture=stdout
+
 results: install  ## The demo over three seeds, its control, and the base with room to finish.
 	$(SWEEP) --out=runs/results --seeds=0,1,2 -- quickstart
 	$(SWEEP) --out=runs/results --seeds=0,1,2 -- shuffled_control

@@ -160,6 +160,19 @@ def test_bench_does_the_whole_workload(cli, folder, opened, monkeypatch, weights
 
 
 @pytest.mark.parametrize(
+    ("mode", "cases"),
+    [("--sampling", ("group", "one_stream")), ("--uneven", ("refilled", "fixed_batch"))],
+)
+def test_bench_times_the_sampler_without_datasets(cli, folder, monkeypatch, tmp_path, mode, cases):
+    monkeypatch.setitem(sys.modules, "datasets", None)  # Importing it now fails.
+    tasks = tiny.write_lines(tmp_path / "t.jsonl", [{"question": q, "answer": 1} for q in "abcd"])
+    small = (f"--config.model.name={folder}", "--config.sampling.max_new_tokens=24", "--steps=1")
+    report = json.loads(cli("bench", mode, *small, f"--tasks={tasks}", "--json").out)
+    assert {f"{case}_tokens_per_s" for case in cases} < set(report)
+    assert report["replies"] == (32 if mode == "--sampling" else 128)
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--config.model.name=/absent/model"], "is not a folder"),

@@ -12,6 +12,7 @@ from reef_jax.core.records import Sample
 from reef_jax.learning import learner as learning
 from reef_jax.learning.batches import Packing, pack
 from reef_jax.learning.scoring import score
+from reef_jax.model import attention
 
 NO_KL = {"loss.kl_coef": 0.0, "loss.log_kl": False}
 # Replies of 1, 1, 9 and 9 tokens, in two groups.
@@ -86,6 +87,22 @@ def test_the_gradient_is_that_of_separate_sequences_whatever_the_padding_order_a
     assert_close(gradient(UNEVEN, {"loss.aggregation": aggregation} | padded), expected)
     split = {"train.min_row_tokens": 1, "train.max_row_tokens": 1, "train.logit_chunk": 5}
     assert_close(gradient(UNEVEN[::-1], {"loss.aggregation": aggregation} | split), expected)
+
+
+def test_samples_without_advantage_are_skipped_and_the_gradient_stays(opened, folder, gradient):
+    samples = [*UNEVEN, tiny.sample(2, 30, 7, 0.0), tiny.sample(1, 8, 5, 0.0)]
+    expected = plain_gradient(opened, samples, lambda length: 1 / (6 * length))
+    assert_close(gradient(samples, {}), expected)
+    for overrides, tokens in ((NO_KL, 20), ({"loss.kl_coef": 0.1}, 32)):
+        _, learner, state = start(folder, overrides)
+        assert learner.update(state, samples)[1]["tokens/trained"] == tokens
+
+
+def test_attending_block_by_block_keeps_the_gradient(opened, gradient, monkeypatch):
+    samples = [tiny.sample(at // 3, 41, 140 - at, at - 2.5) for at in range(6)]
+    expected = plain_gradient(opened, samples, lambda length: 1 / (6 * length))
+    monkeypatch.setattr(attention, "LONG_SPAN", 64)
+    assert_close(gradient(samples, {"train.min_row_tokens": 1280}), expected)
 
 
 def test_long_rows_and_rematerialisation_keep_the_gradient(opened, gradient):

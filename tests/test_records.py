@@ -1,5 +1,6 @@
 import contextlib
 import sqlite3
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
@@ -31,6 +32,7 @@ def test_a_closed_fate_never_reopens_and_the_first_release_keeps_its_receipt(
     for receipt in expected:
         records.add_inference(receipt, release(), {"text": receipt}, Fate.NEW)
     for number, (move, which) in enumerate(moves):
+        assert records.counts(NAME) == Counter(fate for fate, _ in expected.values())
         receipt = str(which)
         fate, trained = expected[receipt]
         if move == "reopen":

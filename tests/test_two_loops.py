@@ -77,7 +77,7 @@ def test_each_arm_moves_only_what_it_may_and_the_audit_agrees(finished, cli):
     gains = {name: arm["eval_gain"] for name, arm in summary["arms"].items()}
     expected = pytest.approx(gains["weights"] - gains["harness"])
     assert summary["pairs"]["weights - harness"]["gain"] == expected
-    assert "frozen" in cli("audit", workdir).err
+    assert "Name an arm" in cli("audit", workdir).err
 
 
 def test_both_alternates_in_one_history_and_keeps_what_the_other_loop_made(finished):

@@ -22,6 +22,9 @@ from reef_jax.core.releases import Release
 
 FORMAT_VERSION = 1
 DAY = 86_400
+# Every update logs the count of each fate, which must not take longer as records pile up.
+COUNT_NEW = """INSERT INTO tallies VALUES (new.scenario, new.fate, 1)
+    ON CONFLICT DO UPDATE SET total = total + 1;"""
 # Content has a table of its own, so that a change of fate does not rewrite a long chat.
 SCHEMA = f"""
 BEGIN IMMEDIATE;
@@ -34,6 +37,14 @@ CREATE INDEX IF NOT EXISTS by_fate ON records (scenario, fate, number);
 CREATE TABLE IF NOT EXISTS contents (number INTEGER PRIMARY KEY, body TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS notes (number INTEGER PRIMARY KEY, body TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS mentions (number INTEGER, id TEXT, PRIMARY KEY (id, number));
+CREATE TABLE IF NOT EXISTS tallies (
+    scenario TEXT, fate TEXT, total INTEGER NOT NULL, PRIMARY KEY (scenario, fate)
+);
+CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON records BEGIN {COUNT_NEW} END;
+CREATE TRIGGER IF NOT EXISTS moved AFTER UPDATE OF fate ON records BEGIN
+    UPDATE tallies SET total = total - 1 WHERE scenario = old.scenario AND fate = old.fate;
+    {COUNT_NEW}
+END;
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
@@ -154,11 +165,10 @@ class Records:
                 if release.operation in ("rollback", "promote"):
                     db.execute(take_up, (release.id, release.scenario, release.evidence["from"]))
 
-    def counts(self, scenario: str, *, only: Sequence[Fate] = tuple(Fate)) -> dict[str, int]:
-        query = "SELECT count(*) FROM records WHERE scenario = ? AND fate = ?"
+    def counts(self, scenario: str) -> dict[str, int]:
+        query = "SELECT fate, total FROM tallies WHERE scenario = ? AND total"
         with self._transaction() as db:
-            counts = {f.value: db.execute(query, (scenario, f)).fetchone()[0] for f in only}
-        return {fate: count for fate, count in counts.items() if count}
+            return dict(db.execute(query, (scenario,)))
 
     def waiting_reports(self, scenario: str) -> int:
         """Those that name a receipt which is not here."""

@@ -42,13 +42,14 @@ class ReleaseHistory:
     ) -> None:
         self._folder, self._tensors = root / folder_name(scenario), tensors
         self.scenario, self._on_release = scenario, on_release
+        self._seen: int | None = None
 
     def all(self) -> list[Release]:
         """Oldest first."""
-        return list(map(_parse, self._manifests()))
+        return list(map(_parse, sorted(self._folder.glob("[0-9]*.json"))))
 
     def newest_first(self) -> Iterator[Release]:
-        return map(_parse, reversed(self._manifests()))
+        return (_parse(self._manifest(number)) for number in reversed(range(self._count())))
 
     def newest(self) -> Release:
         """The head, or a release after it that is pending."""
@@ -63,19 +64,18 @@ class ReleaseHistory:
 
     def find(self, name: str) -> Release:
         """By id, by the number that starts its id, or as "first" or "head"."""
-        manifests = self._manifests()
-        if not manifests:
+        if not (count := self._count()):
             raise NotFoundError(f"The scenario {self.scenario!r} has no releases.")
         if name == "head" and (head := self.head()):
             return head
         number = "0" if name == "first" else name.partition("-")[0]
-        if re.fullmatch("[0-9]{1,8}", number) and int(number) < len(manifests):
-            release = _parse(manifests[int(number)])
+        if re.fullmatch("[0-9]{1,8}", number) and int(number) < count:
+            release = _parse(self._manifest(int(number)))
             if name in ("first", number, release.id):
                 return release
         raise NotFoundError(
             f"There is no release {name:.80}. Use first, head, or a number from 0 to "
-            f"{len(manifests) - 1}; `reef-jax releases` lists them."
+            f"{count - 1}; `reef-jax releases` lists them."
         )
 
     def is_restorable(self, release: Release) -> bool:
@@ -101,7 +101,7 @@ class ReleaseHistory:
         companions: Mapping[str, ReleaseWeights] | None = None,
     ) -> Release:
         """Appends a new head, unless it is pending. The caller holds the run directory's lock."""
-        number, head, files = len(self._manifests()), self.head(), dict(files or {})
+        number, head, files = self._count(), self.head(), dict(files or {})
         release = Release(
             id=f"{number}-{content_id(weights, files)[:8]}",
             parent=head.id if head else None,
@@ -117,7 +117,7 @@ class ReleaseHistory:
             pending=pending,
             companions=dict(companions or {}),
         )
-        write_json(self._folder / f"{number:08d}.json", dataclasses.asdict(release))
+        write_json(self._manifest(number), dataclasses.asdict(release))
         self._on_release()
         return release
 
@@ -135,8 +135,19 @@ class ReleaseHistory:
             companions=target.companions,
         )
 
-    def _manifests(self) -> list[Path]:
-        return sorted(self._folder.glob("[0-9]*.json"))
+    def _manifest(self, number: int) -> Path:
+        return self._folder / f"{number:08d}.json"
+
+    def _count(self) -> int:
+        """The folder is listed once. Listing it for each step would slow a long run down."""
+        if self._seen is None:
+            names = (int(path.stem) for path in self._folder.glob(f"{'[0-9]' * 8}.json"))
+            self._seen = max(names, default=-1) + 1
+        count = self._seen
+        while self._manifest(count).exists():
+            count += 1
+        self._seen = count
+        return count
 
 
 def _weights(stored: Mapping[str, Any]) -> ReleaseWeights:

@@ -1,0 +1,83 @@
+"""Ten times the records, the length, the steps or the tasks. Times are printed, never asserted."""
+
+import json
+import statistics
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+import tiny
+from test_records import NAME, release
+
+from reef_jax.core.fates import Fate
+from reef_jax.learning.batches import Packing, pack
+from reef_jax.learning.learner import objective_for
+from reef_jax.learning.step import Step, make_optimizer
+from reef_jax.sampling import decode
+from reef_jax.store.records import Records
+
+MEASURED = """import resource, sys; from reef_jax.cli.main import main
+assert not main(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)"""
+
+
+def instructions_for_an_update(path, stored):
+    records, executed = Records(path), []
+    records._db.execute("PRAGMA synchronous = OFF")
+    for number in range(stored):
+        fate = (Fate.TRAINED, Fate.RECORDED)[number % 2]
+        records.add_inference(f"old {number}", release(), {"text": "old"}, fate)
+    records._db.set_progress_handler(lambda: executed.append(1), 1)
+    records.add_inference("new", release(), {"text": "new"}, Fate.NEW)
+    records.advance(NAME, {"new": (Fate.QUEUED, {"reward": 1})})
+    [record] = records.with_fate(NAME, Fate.QUEUED, limit=16)
+    records.settle([release("1-b", receipts=(records.find(record.id, NAME).id,))])
+    assert records.counts(NAME) == {"trained": stored // 2 + 1, "recorded": stored // 2}
+    records.close()
+    return len(executed)
+
+
+def test_ten_times_the_records_cost_an_update_no_more_work(tmp_path):
+    few, many = (instructions_for_an_update(tmp_path / str(n), n) for n in (1000, 10_000))
+    print(f"SQLite instructions for an update, with 1,000 and 10,000 records: {few} and {many}")
+    assert many == few
+
+
+def test_ten_times_the_length_takes_at_most_ten_times_the_workspace(opened, folder):
+    (model, weights), config = opened, tiny.config_for(folder)
+    step = Step(objective_for(config, model.policy), make_optimizer(config.optimizer), weights)
+
+    def workspaces(length):
+        sample = tiny.sample(0, length // 2, length // 2)
+        [batch] = pack([sample], Packing(1, 256, length), "seq_mean", norm=1)
+        programs = (
+            step.gradients.accumulate.jitted.lower(weights, weights, {}, batch),
+            jax.jit(decode.prefill, static_argnums=0).lower(
+                model.policy, weights, jnp.zeros((1, length), jnp.int32)
+            ),
+        )
+        return [program.compile().memory_analysis().temp_size_in_bytes for program in programs]
+
+    short, long = workspaces(2048), workspaces(20_480)
+    print(f"Bytes for the update and prefill, at 2,048 tokens {short} and at 20,480 {long}")
+    assert all(longer <= 10.5 * shorter for shorter, longer in zip(short, long, strict=True))
+
+
+@pytest.mark.long
+def test_ten_times_the_steps_or_the_tasks_keep_memory_flat(folder, tmp_path):
+    def run(steps, tasks, name):
+        rows = ({"question": f"What is {n:06d} plus one?", "answer": n + 1} for n in range(tasks))
+        changes = {"data.train": tiny.write_lines(tmp_path / "tasks.jsonl", rows), "steps": steps}
+        config = tiny.config_for(folder, changes | {"data.train_size": 0, "checkpoint.every": 50})
+        command = ["-c", MEASURED, "run", *tiny.flags(config), f"--workdir={tmp_path / name}"]
+        megabytes = int(subprocess.check_output([sys.executable, *command]).split()[-1])
+        lines = (tmp_path / name / "metrics.jsonl").read_text().splitlines()[-100:]
+        seconds = statistics.median(json.loads(line)["time/step"] for line in lines)
+        print(f"{name}: {steps} steps, {tasks} tasks: {megabytes} MB, {seconds:.4f} s a late step")
+        return megabytes
+
+    run(100, 4000, "compiling")
+    plain = run(200, 4000, "plain")
+    assert max(run(2000, 4000, "steps"), run(200, 40_000, "tasks")) < 1.1 * plain
