@@ -29,7 +29,7 @@ def get_config() -> ConfigDict:
         "down_proj",
     )
     model.dtype = "auto"  # Of the computation. auto is float32 on a CPU, else bfloat16.
-    model.remat = False  # Recompute each layer in the backward pass, to save memory.
+    model.remat = False  # Recompute each whole layer in the backward pass, to save memory.
     model.scan_layers = False  # Compile one layer for all. For accelerators: a CPU runs it slower.
     model.attention = "auto"  # splash on a TPU, cudnn on a GPU in bfloat16, and otherwise xla.
 
@@ -203,7 +203,7 @@ def _add_online_learning(config: ConfigDict) -> None:
     online = config.online = ConfigDict()
     online.batch_size = 16  # Judged turns for each update.
     online.max_staleness = 0  # Releases that may have been served since a turn was sampled.
-    online.max_tokens = 4096  # A longer turn is not trained on: its memory grows with the square.
+    online.max_tokens = 4096  # A longer turn is not trained on.
     online.session_ttl = 900.0  # Seconds that a turn waits for the message after it.
     online.max_sessions = 4096  # Turns that may wait, in each scenario.
 

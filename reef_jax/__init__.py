@@ -9,7 +9,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from reef_jax.core.config import load_config, with_defaults
-from reef_jax.core.config_checks import HARNESS_RECIPES, check_config
+from reef_jax.core.config_values import HARNESS_RECIPES, check_config
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Task
 from reef_jax.tasks.rewards import math_reward

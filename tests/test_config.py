@@ -140,6 +140,6 @@ def test_the_two_corrections_for_the_sampler_gap_do_not_combine():
 
 def test_every_key_is_read_somewhere_besides_the_checks():
     files = Path(reef_jax.__file__).parent.rglob("*.py")
-    source = "".join(path.read_text() for path in files if path.name != "config_checks.py")
+    source = "".join(path.read_text() for path in files if not path.name.startswith("config_"))
     names = {key.rpartition(".")[2] for key in flatten(load_config("base"))}
     assert {name for name in names if not re.search(rf'\.{name}\b|"{name}"', source)} == set()

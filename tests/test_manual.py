@@ -1,13 +1,21 @@
 """Runs the examples of the manual at tiny size."""
 
 import re
+import runpy
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
+import served
 import tiny
 
+import reef_jax
 from reef_jax import load_config
+from reef_jax.assembly import searching, weight_recipes
+from reef_jax.cli.arguments import split_overrides
+from reef_jax.cli.main import make_parser
+from reef_jax.core import config_checks, config_values
 from reef_jax.core.config import flatten
 from reef_jax.sandbox.processes import Sandbox
 from reef_jax.weight_loop.discover.problem import load_problem
@@ -15,21 +23,101 @@ from reef_jax.weight_loop.discover.problem import load_problem
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
+EXAMPLES = dict(re.findall(r"```python\n# (\w+\.py)\n(.*?)```", MANUAL, re.DOTALL))
+BLOCKS = "".join(re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)).replace("\\\n", "")
+COMMANDS = [
+    shlex.split(line, comments=True)[1:]
+    for line in dict.fromkeys(re.findall(r"(?m)^reef-jax .*", BLOCKS))
+]
+# These need a URL, a download or the TPU compiler, or do not end. Other tests run their like.
+NOT_RUN = r"^(serve|records|plan|bench) |_hosted|homework"
+SMALL = {
+    "steps": 1,
+    "model.dtype": "float32",
+    "data.train_size": 10,
+    "data.eval_size": 2,
+    "sampling.max_new_tokens": 6,
+    "server.slots": 4,
+    "server.context": 1024,
+    "search.select_size": 2,
+    "proposer.max_new_tokens": 6,
+    "two_loops.other_size": 2,
+    "distil.episodes": 4,
+    "sandbox.parallel": 1,
+}
 
 
-def test_the_example_config_and_reward_train_together(cli, folder, tmp_path, monkeypatch):
-    for name, source in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", MANUAL, re.DOTALL):
+@pytest.fixture
+def examples(tmp_path, monkeypatch):
+    for name, source in EXAMPLES.items():
         (tmp_path / name).write_text(source)
+    rows = "".join(f"What is {n} + {7 - n}?,7\n" for n in range(8))
+    (tmp_path / "my_tasks.csv").write_text(f"question,answer\n{rows}")
     monkeypatch.setattr(sys, "path", list(sys.path))
-    flags = [*tiny.flags(tiny.config_for(folder)), "--config.reward=my_rewards:right_and_short"]
-    done = cli("run", *flags, f"--config={tmp_path}/large_groups.py", f"--workdir={tmp_path}/run")
-    assert done.code == 0, done.err
-    assert len(tiny.metrics_of(tmp_path / "run")) == 2
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: " ".join(command)[:60])
+def test_every_command_parses_and_its_config_loads(command, examples):
+    arguments, overrides = split_overrides(command)
+    options = make_parser().parse_args(arguments)
+    assert options.command == command[0]
+    if getattr(options, "config", None):
+        config_values.check_config(load_config(options.config, overrides))
+
+
+def test_the_commands_run_in_the_order_of_the_manual(cli, examples, tmp_path):
+    model = served.write_reciter(tmp_path / "model", [b"7"])
+    (tmp_path / "seed").mkdir()
+    (tmp_path / "seed/rules.md").write_text("Be brief.")
+    small = SMALL | {"model.name": model, "data.train": "my_tasks.csv", "harness.folder": "seed"}
+    flags = [f"--config.{key}={value}" for key, value in small.items()]
+    demo = ["run", "--config=quickstart", "--workdir=runs/quickstart"]
+    commands = [c for c in (demo, *COMMANDS) if not re.search(NOT_RUN, " ".join(c))]
+    for name, *arguments in dict.fromkeys(map(tuple, commands)):
+        arguments = [each.replace(load_config("base").model.name, str(model)) for each in arguments]
+        done = cli(name, *flags * (name in ("run", "agent")), *arguments)
+        assert done.code == 0, (name, arguments, done.err)
+    assert {"run", "sample", "audit", "export", "report", "agent"} <= {c[0] for c in commands}
+
+
+def test_the_example_program_trains_in_at_most_twenty_lines(examples, folder, monkeypatch, capsys):
+    def small(name, changes):
+        return tiny.recipe_config(name, folder, changes | {"data.eval_size": 2, "steps": 1})
+
+    monkeypatch.setattr(reef_jax, "load_config", small)
+    runpy.run_path("train.py", run_name="__main__")
+    assert "parameters moved" in capsys.readouterr().out
+    assert len(EXAMPLES["train.py"].splitlines()) <= 20
+
+
+def test_the_example_weight_recipe_trains(folder, tmp_path, monkeypatch):
+    names = dict(vars(weight_recipes))
+    [builder] = re.findall(r"```python\n(def _best_of_group.*?)```", MANUAL, re.DOTALL)
+    exec(EXAMPLES["best_of_group.py"] + builder, names)
+    monkeypatch.setitem(weight_recipes.BUILDERS, "best_of_group", names["_best_of_group"])
+    monkeypatch.setitem(config_values.CHOICES, "recipe", ("best_of_group",))
+    monkeypatch.setattr(config_checks, "TRAINING_RECIPES", ("best_of_group",))
+    summary = reef_jax.run(tiny.config_for(folder, {"recipe": "best_of_group"}), tmp_path)
+    assert summary["verdict"] == "weights"
+    assert tiny.metrics_of(tmp_path)[0]["tokens/trained"] <= 2 * 6
+
+
+def test_the_example_harness_recipe_releases_better_rules(lab, monkeypatch):
+    exec(EXAMPLES["rewrite_rules.py"], names := {})
+    monkeypatch.setitem(searching.RECIPES, "reefine", names["RECIPE"])
+    assert lab.run("reefine", [served.completion("HINT " * 5)])["verdict"] == "harness"
+    assert "HINT" in lab.tree()["rules.md"]
+
+
+def test_the_path_from_prompt_to_gradient_is_as_short_as_it_is_said_to_be():
+    table = re.search(r"## From prompt to gradient(.*?)\nAround", MANUAL, re.DOTALL)[1]
+    files = [ROOT / "reef_jax" / name for name in re.findall(r"`([\w/]+\.py)`", table)]
+    assert 2100 < sum(len(path.read_text().splitlines()) for path in files) < 2300
 
 
 def test_the_example_problem_loads_and_scores(tmp_path):
-    [source] = re.findall(r"```python\n# product\.py\n(.*?)```", MANUAL, re.DOTALL)
-    (tmp_path / "product.py").write_text(source)
+    (tmp_path / "product.py").write_text(EXAMPLES["product.py"])
     problem, seed = load_problem(str(tmp_path / "product.py"), Sandbox(load_config("base").sandbox))
     assert (seed.score, problem.attempt("def solve(): return [3, 3, 4]").score) == (25, 36)
 

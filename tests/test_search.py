@@ -30,7 +30,7 @@ import reef_jax
 from reef_jax import RunError, UserError, load_config
 from reef_jax.agent.harness import KINDS, read_harness
 from reef_jax.assembly import searching
-from reef_jax.core import config_checks, http_endpoint
+from reef_jax.core import config_values, http_endpoint
 from reef_jax.harness_loop.patches import Admission, UnusableError
 from reef_jax.harness_loop.replies import fenced_text, json_object
 from reef_jax.harness_loop.traces import as_data
@@ -310,7 +310,7 @@ def test_an_interview_asks_one_thing_at_a_time_and_keeps_only_verified_examples(
     assert text.count("A: HINT: it is 1") == 2 and "it is 0" not in text
 
 
-@pytest.mark.parametrize("recipe", config_checks.HARNESS_RECIPES)
+@pytest.mark.parametrize("recipe", config_values.HARNESS_RECIPES)
 def test_each_shipped_recipe_runs_on_the_engine_and_moves_no_parameter(cli, tmp_path, recipe):
     model = served.write_reciter(
         tmp_path / "model", [b"create_skill", b" 0", b" rules.md", b" Be 7."]
@@ -397,4 +397,4 @@ def test_a_diff_is_one_that_git_applies(tmp_path):
 
 
 def test_the_config_knows_every_kind_of_file():
-    assert load_config("base").search.kinds == config_checks.FILE_KINDS == tuple(KINDS)
+    assert load_config("base").search.kinds == config_values.FILE_KINDS == tuple(KINDS)

@@ -10,7 +10,7 @@ from reef_jax.agent.harness import Harness, read_harness
 from reef_jax.agent.loop import ToolAgent
 from reef_jax.agent.outside import OutsideAgent
 from reef_jax.agent.toolbox import runs_code
-from reef_jax.core.config_checks import HARNESS_RECIPES, check_config
+from reef_jax.core.config_values import HARNESS_RECIPES, check_config
 from reef_jax.core.endpoint import Endpoint
 from reef_jax.core.errors import UserError
 from reef_jax.core.http_endpoint import HttpEndpoint

@@ -13,7 +13,7 @@ from reef_jax.assembly.models import (
     open_model,
     start_engine,
 )
-from reef_jax.core.config_checks import NO_GATE, ONLINE_RECIPES
+from reef_jax.core.config_values import NO_GATE, ONLINE_RECIPES
 from reef_jax.core.endpoint import Endpoint, Scorer
 from reef_jax.core.faults import Faults
 from reef_jax.core.http_endpoint import HttpEndpoint

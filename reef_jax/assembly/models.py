@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 
 from reef_jax.checkpoints.release_tensors import open_release
 from reef_jax.core.chat import Chat
-from reef_jax.core.config_checks import check_config
+from reef_jax.core.config_values import check_config
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Prompt, Task
 from reef_jax.core.releases import BaseModel, Lora

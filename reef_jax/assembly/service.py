@@ -9,7 +9,8 @@ from ml_collections import ConfigDict
 
 from reef_jax.assembly.agents import checked_harness
 from reef_jax.assembly.searching import Plan, open_policy
-from reef_jax.core.config_checks import HARNESS_RECIPES, ONLINE_RECIPES, check_serving_config
+from reef_jax.core.config_checks import check_serving_config
+from reef_jax.core.config_values import HARNESS_RECIPES, ONLINE_RECIPES
 from reef_jax.core.endpoint import Endpoint
 from reef_jax.core.faults import Faults
 from reef_jax.core.http_endpoint import HttpEndpoint

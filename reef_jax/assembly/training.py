@@ -10,7 +10,8 @@ from reef_jax.agent.harness import Harness
 from reef_jax.assembly.agents import checked_harness, released_files
 from reef_jax.assembly.models import make_learner, open_for_sampling, start_engine
 from reef_jax.core.config import with_defaults
-from reef_jax.core.config_checks import DISCOVERY_RECIPES, check_training_config
+from reef_jax.core.config_checks import check_training_config
+from reef_jax.core.config_values import DISCOVERY_RECIPES
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.weights import hash_in_memory

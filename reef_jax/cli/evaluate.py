@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from reef_jax.assembly.launched import on_launched_hosts
 from reef_jax.cli.arguments import Commands, add_command, add_config, add_release, chosen_release
 from reef_jax.core.config import load_config, with_overrides
-from reef_jax.core.config_checks import HARNESS_RECIPES
+from reef_jax.core.config_values import HARNESS_RECIPES
 from reef_jax.core.errors import UserError
 from reef_jax.store.run_directory import RunDirectory
 

@@ -5,7 +5,7 @@ import dataclasses
 import json
 
 from reef_jax.cli.arguments import Commands, add_command, printable
-from reef_jax.core.config_checks import HARNESS_RECIPES
+from reef_jax.core.config_values import HARNESS_RECIPES
 from reef_jax.core.errors import UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.store.releases import ReleaseHistory

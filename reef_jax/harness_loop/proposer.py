@@ -14,6 +14,7 @@ from reef_jax.agent.harness import Harness
 from reef_jax.agent.loop import ToolAgent
 from reef_jax.agent.tools import Tool
 from reef_jax.core.config import with_overrides
+from reef_jax.core.config_values import FILE_TOOLS
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Endpoint, Json
 from reef_jax.core.errors import EndpointError, is_about_context
 from reef_jax.core.seeds import Stream, seed_for
@@ -23,7 +24,6 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 HAS_READ = "I have read it. What would you like to know?"
-FILE_TOOLS = ("read_file", "write_file", "list_files", "search_files")
 
 
 class NoReplyError(UnusableError):

@@ -14,7 +14,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from reef_jax.bench.plan.slices import find_slice
-from reef_jax.core.config_checks import check_config
+from reef_jax.core.config_values import check_config
 from reef_jax.core.errors import RunError, UserError
 
 NO_NETWORK = (("unshare", "--net"), ("unshare", "--map-root-user", "--net"))

@@ -10,7 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from reef_jax.assembly.models import base_dtype
-from reef_jax.core.config_checks import DISCOVERY_RECIPES, HARNESS_RECIPES, TRAINING_RECIPES
+from reef_jax.core.config_values import DISCOVERY_RECIPES, HARNESS_RECIPES, TRAINING_RECIPES
 from reef_jax.core.records import Request, Sample, SamplingSettings
 from reef_jax.learning.batches import Microbatch, pack
 from reef_jax.learning.learner import logp_of, objective_for, packing_for, row_sharding
@@ -24,8 +24,6 @@ from reef_jax.sampling.programs import programs_for
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.sampling.scheduler import empty_seating
 from reef_jax.sampling.slots import SlotTable
-
-PROGRAMS = ("prefill", "cache", "decode", "reference", "gradient", "optimizer")
 
 
 class Phase(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from reef_jax.checkpoints.audit import Audit, audit
 from reef_jax.core.config import flatten
-from reef_jax.core.config_checks import HARNESS_RECIPES
+from reef_jax.core.config_values import HARNESS_RECIPES
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO

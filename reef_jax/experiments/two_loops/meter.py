@@ -4,15 +4,13 @@ import dataclasses
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta
 from reef_jax.core.futures import then
-from reef_jax.harness_loop.runner import Grade, Job, Runner
-from reef_jax.harness_loop.traces import Trace
 from reef_jax.model.costs import costs_of
 from reef_jax.model.policy import Weights
 from reef_jax.sampling.local_endpoint import LocalEndpoint
@@ -66,16 +64,3 @@ class MeteredEndpoint:
         else:
             self.meter.add(uncounted_calls=1)
         return reply
-
-
-class OverBudgetError(Exception):
-    """These episodes would pass the budget, so none of them was run."""
-
-
-@dataclass(frozen=True)
-class CappedRunner(Runner):
-    spend: Callable[[int], None]  # It may raise OverBudgetError.
-
-    def __call__(self, jobs: Sequence[Job], grade: Grade | None = None) -> list[Trace]:
-        self.spend(len(jobs))
-        return super().__call__(jobs, grade)

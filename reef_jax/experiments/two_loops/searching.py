@@ -3,18 +3,29 @@
 import dataclasses
 import logging
 from collections import Counter
+from collections.abc import Callable, Sequence
 
 from reef_jax.assembly.searching import Plan
 from reef_jax.core.endpoint import Endpoint, Json
 from reef_jax.experiments.two_loops.arm import Arm
-from reef_jax.experiments.two_loops.meter import (
-    CappedRunner,
-    Meter,
-    MeteredEndpoint,
-    OverBudgetError,
-)
+from reef_jax.experiments.two_loops.meter import Meter, MeteredEndpoint
+from reef_jax.harness_loop.runner import Grade, Job, Runner
+from reef_jax.harness_loop.traces import Trace
 
 logger = logging.getLogger(__name__)
+
+
+class OverBudgetError(Exception):
+    """These episodes would pass the budget, so none of them was run."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CappedRunner(Runner):
+    spend: Callable[[int], None]  # It may raise OverBudgetError.
+
+    def __call__(self, jobs: Sequence[Job], grade: Grade | None = None) -> list[Trace]:
+        self.spend(len(jobs))
+        return super().__call__(jobs, grade)
 
 
 def take_turn(arm: Arm, plan: Plan, proposer: Endpoint | None, until: int) -> None:
