@@ -3,9 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from tqdm.auto import tqdm
+from typing import NamedTuple
 
 from reef_jax.core.errors import UserError
 
@@ -29,13 +27,6 @@ class ModelFolder(NamedTuple):
     revision: str | None
 
 
-class PatientBar(tqdm):
-    """It appears only if there is something to wait for, so a cached model opens in silence."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": 2})
-
-
 def find_model(
     name: str, revision: str | None = None, *, weights: bool = True, also: Sequence[str] = ()
 ) -> ModelFolder:
@@ -50,9 +41,7 @@ def find_model(
     patterns = [*SETTINGS_FILES, *WEIGHT_FILES * weights, *also]
     try:
         folder = Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, tqdm_class=PatientBar
-            )
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
         )
     except Exception as error:  # The hub's, the HTTP client's and the file system's types.
         cause = str(error).strip().partition("\n")[0]
