@@ -6,9 +6,10 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from reef_jax.experiments.report.runs import Run
+from reef_jax.experiments.report.runs import Point, Run
 from reef_jax.experiments.report.tables import grouped
 
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
@@ -21,27 +22,23 @@ def main_picture(runs: Sequence[Run]) -> bytes | None:
     if not any(run.held_out or run.training for run in runs):
         return None
     figure = Figure(figsize=(10, 3.9), layout="constrained")
-    held_out, training = figure.subplots(1, 2, sharex=True)
+    left, right = figure.subplots(1, 2, sharex=True)
     end = max(point.rollouts for run in runs for point in (*run.held_out, *run.training))
+    has_other = any(run.other_sides for run in runs)
     for number, (name, own) in enumerate(grouped(runs).items()):
-        colour, curves = (
-            ARM_COLOURS.get(name, f"C{number}"),
-            [r.held_out for r in own if r.held_out],
-        )
+        colour = ARM_COLOURS.get(name, f"C{number}")
         verdicts = ", ".join(dict.fromkeys(r.audit.verdict if r.audit else "unknown" for r in own))
-        held_out.plot([], color=colour, label=f" {name} (moved: {verdicts})")
-        for run in own:
-            for panel, points in ((held_out, run.held_out), (training, run.training)):
-                panel.plot(*np.reshape(points, (-1, 2)).T, ".-", color=colour, alpha=0.3, lw=1)
-        if len(set(map(len, curves))) == 1:
-            rollouts, scores = np.mean(np.array(curves), axis=0).T
-            held_out.plot(rollouts, scores, "o-", color=colour, lw=2.2)
-            if len(scores) == 1:
-                held_out.hlines(scores, 0, end, color=colour, linestyle="--")
-    held_out.set(title="Held-out accuracy", xlabel="Rollouts", ylim=(0, 1.02))
-    training.set(title="Score of each training batch", xlabel="Rollouts")
-    held_out.legend(frameon=False, loc="lower right")
-    for panel in (held_out, training):
+        left.plot([], color=colour, label=f" {name} (moved: {verdicts})")
+        _draw(left, [run.held_out for run in own], colour, end)
+        _draw(right, [run.other_family if has_other else run.training for run in own], colour, end)
+    left.set(title="Held-out accuracy", ylim=(0, 1.02))
+    if has_other:
+        right.set(title="Accuracy on another family of tasks", ylim=(0, 1.02))
+    else:
+        right.set(title="Score of each training batch")
+    left.legend(frameon=False, loc="lower right")
+    for panel in (left, right):
+        panel.set_xlabel("Rollouts")
         panel.grid(alpha=0.25)
     return _png(figure)
 
@@ -67,6 +64,17 @@ def layer_map(run: Run) -> bytes | None:
     panel.set_xlabel("Layer")
     figure.colorbar(image, label="Norm of the change", pad=0.01)
     return _png(figure)
+
+
+def _draw(panel: Axes, seeds: Sequence[Sequence[Point]], colour: str, end: float) -> None:
+    curves = [np.array(points) for points in seeds if points]
+    for curve in curves:
+        panel.plot(*curve.T, ".-", color=colour, alpha=0.3, lw=1)
+    if len(set(map(len, curves))) == 1:
+        rollouts, scores = np.mean(curves, axis=0).T
+        panel.plot(rollouts, scores, "o-", color=colour, lw=2.2, markersize=4)
+        if not rollouts.any():
+            panel.hlines(scores[0], 0, end, color=colour, linestyle="--")
 
 
 def _png(figure: Figure) -> bytes:

@@ -50,6 +50,12 @@ class Run:
     sides: list[list[Reply]]  # Before and after, or nothing.
     other_sides: list[list[Reply]]
 
+    @property
+    def other_family(self) -> list[Point]:
+        ends = self.held_out[:1] + self.held_out[-1:]
+        scores = map(accuracy, self.other_sides)
+        return [Point(end.rollouts, score) for end, score in zip(ends, scores, strict=False)]
+
     def change_by_layer(self) -> dict[tuple[str, int], float]:
         """The norm of the change of each module's stored tensors. -1 is outside the layers."""
         squares: dict[tuple[str, int], float] = defaultdict(float)
