@@ -6,9 +6,10 @@ import pytest
 
 # Each workspace is a little larger than the last and is pinned by a small block behind it.
 FRAGMENTING = """
-import ctypes, sys
+import ctypes, sys, types
 from reef_jax.model.cpu_heap import cpu_heap
 cpu_heap.keep_freed_memory()
+running = types.SimpleNamespace(is_ready=lambda: False, block_until_ready=lambda: None)
 libc = ctypes.CDLL(None)
 libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
 resident = lambda: int(open("/proc/self/statm").read().split()[1]) * 4096 >> 20
@@ -18,7 +19,7 @@ for size, (workspace, _) in zip(workspaces, blocks):
     ctypes.memset(workspace, 1, size)
     libc.free(workspace)
     if sys.argv[1] == "release":
-        cpu_heap.release_surplus(after=None)
+        cpu_heap.release_surplus(during=running)
 print(resident() - start)
 """
 

@@ -152,12 +152,11 @@ class Step:
     ) -> tuple[TrainState, Metrics]:
         """One update. Metrics are the loss's sums, `loss`, `grad_norm` and `applied` (0 or 1)."""
         gradient, parts = self._issue(self.gradients.zeros, state.params), []
-        cpu_heap.release_surplus(after=gradient)
         for microbatch in microbatches:
             gradient, sums = self._issue(
                 self.gradients.accumulate, gradient, state.params, frozen, microbatch
             )
-            cpu_heap.wait_for(sums)
+            cpu_heap.release_surplus(during=sums["loss"])
             parts.append(sums)
         if not parts:  # Momentum and weight decay would move the weights even with no gradient.
             return state, {"loss": 0.0, "grad_norm": 0.0, "applied": 0.0}

@@ -6,12 +6,13 @@ then fragments, and blocks that no longer fit anything pile up unless they are g
 """
 
 import ctypes
-from typing import Any
+import time
 
 import jax
 
 # glibc's mallopt options.
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+SECONDS_TO_START = 0.05
 
 
 class CpuHeap:
@@ -23,16 +24,21 @@ class CpuHeap:
         for option, value in ((M_TRIM_THRESHOLD, -1), (M_MMAP_MAX, 0), (M_ARENA_MAX, 1)):
             self._libc.mallopt(option, value)
 
-    def release_surplus(self, *, after: Any) -> None:
-        """Call it before a series of large computations. On accelerators it does nothing."""
-        if self._libc is not None:
-            jax.block_until_ready(after)
-            self._libc.malloc_trim(0)
+    def release_surplus(self, *, during: jax.Array) -> None:
+        """Call it with the result of a large computation that has just been started.
 
-    def wait_for(self, result: Any) -> None:
-        """Or the next computation would take a second workspace while this one still runs."""
-        if self._libc is not None:
-            jax.block_until_ready(result)
+        Once that has taken its workspace, whatever is still free is surplus, and goes back before
+        the new pages are touched. It then waits, or the next would take a second workspace. On
+        accelerators it does nothing.
+        """
+        if self._libc is None:
+            return
+        deadline = time.monotonic() + SECONDS_TO_START
+        while not during.is_ready() and time.monotonic() < deadline:
+            time.sleep(SECONDS_TO_START / 50)
+        if not during.is_ready():
+            self._libc.malloc_trim(0)
+        during.block_until_ready()
 
 
 cpu_heap = CpuHeap()
