@@ -28,10 +28,11 @@ lint: $(VENV)/.dev
 parity: $(VENV)/.dev $(REFERENCE)/.installed  ## Log-probs against transformers and PEFT.
 	REEF_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python $(BIN)/pytest -n 2 -m parity -rP --show-capture=stdout
 
-check-pods: $(VENV)/.dev $(VENV)/.libtpu  ## Several processes, the TPU compiler and the launchers, with only loopback.
+check-pods: $(VENV)/.dev  ## Several processes, the TPU compiler and the launchers, with only loopback.
 	shellcheck --external-sources --source-path=SCRIPTDIR launch/*.sh .ci/run
+	$(MAKE) $(VENV)/.libtpu || { echo "NO LIBTPU: the TPU compiler's tests cannot run." >&2; test -z "$(NEED_LIBTPU)"; }
 	REEF_LIBTPU=$(abspath $(LIBTPU)) bwrap --dev-bind / / --unshare-net --unshare-uts --hostname localhost \
-		$(BIN)/pytest -n 2 -m pods -rP --show-capture=stdout
+		$(BIN)/pytest -n 2 -m pods -rsP --show-capture=stdout
 
 stress: $(VENV)/.dev  ## 2,000 requests during training, and twenty kill -9s.
 	$(BIN)/pytest -n 2 -m long -rP --show-capture=stdout

@@ -1,10 +1,16 @@
 """With the real TPU compiler, which `make check-pods` installs."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.pods
+HAS_LIBTPU = Path(os.environ.get("REEF_LIBTPU", ""), "libtpu").is_dir()
+pytestmark = [
+    pytest.mark.pods,
+    pytest.mark.skipif(not HAS_LIBTPU, reason="libtpu is not in REEF_LIBTPU: no fit was checked"),
+]
 
 
 @pytest.fixture

@@ -86,7 +86,7 @@ def _keys_for(
 ) -> tuple[Int[Array, "rows blocks keys"], Bool[Array, "rows blocks block keys"]]:
     """The places of the keys that each block needs, and which of them each of its tokens sees."""
     rows, length = layout.positions.shape
-    blocks = Layout(*(ids[:, own] for ids in layout))
+    blocks = Layout(*(jnp.asarray(ids)[:, own] for ids in layout))
     seen_before = visible(Layout(*(ids[..., 0] for ids in blocks)), layout)
     seen_before &= jnp.arange(length) < own[:, :1]
     earlier = jnp.argsort(~seen_before, axis=-1, stable=True)[..., :span]
