@@ -18,9 +18,10 @@ from reef_jax.learning.step import Step, make_optimizer
 from reef_jax.sampling import decode
 from reef_jax.store.records import Records
 
-MEASURED = """import resource, sys; from reef_jax.cli.main import main
+# Not getrusage, whose peak starts from that of the parent process.
+MEASURED = """import sys; from reef_jax.cli.main import main
 assert not main(sys.argv[1:])
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)"""
+print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10)"""
 
 
 def instructions_for_an_update(path, stored):
