@@ -7,8 +7,7 @@ then fragments, and blocks that no longer fit anything pile up unless they are g
 
 import ctypes
 import time
-
-import jax
+from typing import Any
 
 # glibc's mallopt options.
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
@@ -24,7 +23,7 @@ class CpuHeap:
         for option, value in ((M_TRIM_THRESHOLD, -1), (M_MMAP_MAX, 0), (M_ARENA_MAX, 1)):
             self._libc.mallopt(option, value)
 
-    def release_surplus(self, *, during: jax.Array) -> None:
+    def release_surplus(self, *, during: Any) -> None:
         """Call it with the result of a large computation that has just been started.
 
         Once that has taken its workspace, whatever is still free is surplus, and goes back before
