@@ -91,3 +91,15 @@ def test_harness_files_keep_their_bytes_and_leave_secrets_behind(tmp_path):
     (tmp_path / "in" / "link").symlink_to(tmp_path / "outside")
     with pytest.raises(UserError, match="outside"):
         read_folder(str(tmp_path / "in"))
+
+
+def test_a_file_without_tallies_gets_them_when_it_is_opened(tmp_path):
+    path = tmp_path / "records.sqlite"
+    with contextlib.closing(Records(path)) as records:
+        for receipt in "ab":
+            records.add_inference(receipt, release(), {"text": receipt}, Fate.NEW)
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.executescript("DROP TRIGGER added; DROP TRIGGER moved; DROP TABLE tallies;")
+    with contextlib.closing(Records(path)) as records:
+        records.advance(NAME, {"a": (Fate.QUEUED, {})})
+        assert records.counts(NAME) == {"new": 1, "queued": 1}

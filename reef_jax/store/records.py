@@ -45,6 +45,7 @@ CREATE TRIGGER IF NOT EXISTS moved AFTER UPDATE OF fate ON records BEGIN
     UPDATE tallies SET total = total - 1 WHERE scenario = old.scenario AND fate = old.fate;
     {COUNT_NEW}
 END;
+REPLACE INTO tallies SELECT scenario, fate, count(*) FROM records GROUP BY scenario, fate;
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
@@ -85,7 +86,8 @@ class Records:
                 raise UserError(f"{path} has format version {version}. Upgrade reef_jax.")
             for setting in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON"):
                 db.execute(f"PRAGMA {setting}")
-            if not version:
+            # A new file lacks them, and so may an earlier one of this version.
+            if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'tallies'").fetchone():
                 db.executescript(SCHEMA)
 
     @contextlib.contextmanager
