@@ -46,7 +46,7 @@ def open_agent(config: ConfigDict, workdir: str | None, release: str) -> Iterato
                 "--workdir names local weights. Serve them, and give endpoint.url alone."
             )
         if stored.files or run.config().recipe in HARNESS_RECIPES:
-            texts = released_files(workdir, release)
+            texts = open_tree(run.files, stored.files)
     harness = checked_harness(config, texts)
     if config.agent.command:
         agent = OutsideAgent(config, harness)
