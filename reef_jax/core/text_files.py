@@ -1,6 +1,5 @@
 """Reads text files as people save them, and keeps line numbers for error messages."""
 
-import codecs
 import json
 import re
 import sys
@@ -8,53 +7,61 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import chardet
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
 from reef_jax.core.errors import UserError
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+# Other code pages cannot be told apart in a short file, and a wrong guess would go unnoticed.
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# What no Western language writes: damaged UTF-8, or a word of another alphabet, read as cp1252.
+GARBLED = re.compile("[ÂÃÐÑ][\xa0-\xbf]|â€|[¡-ÿ]{2}[À-ÖØ-öø-ÿ]{2}|[a-z][¹³¿][a-z]{2}")
 # Space, commas, the marks that joined files leave behind, comment lines and Markdown fences.
 BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]|(?:#|//|```).*)*+")
 
 
 def read_text(path: str) -> str:
     """The text of a file, or of standard input for "-", with every line ending as "\\n"."""
-    try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    text = _decode(data, path).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise UserError(f"{path}, line {line}: this is binary data, not text.")
-    return text
+    text = decode(_read_bytes(path), path)
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decode(data: bytes, path: str) -> str:
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS if data.startswith(mark)), None)
+def uncompressed_suffix(path: str) -> str:
+    """That of `tasks.csv` for `tasks.csv.gz`."""
+    return Path(Path(path).stem if infer_compression(path) else path).suffix.lower()
+
+
+def _read_bytes(path: str) -> bytes:
+    if path == "-":
+        return sys.stdin.buffer.read()
     try:
-        return data.decode(encoding or _guess_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        with Path(path).expanduser().open("rb") as file:
+            return compr[infer_compression(path)](file, mode="r").read()
+    except Exception as error:  # Each kind of compression has its own types.
         raise UserError(
-            f"{path}, line {line}: these bytes are not valid {error.encoding}, so the file is "
-            "damaged or mixes encodings. Save it as UTF-8."
+            f"Cannot read {path}: {getattr(error, 'strerror', '') or error}."
         ) from error
 
 
-def _guess_encoding(data: bytes) -> str:
-    even_zeros, odd_zeros = data[0:4096:2].count(0), data[1:4096:2].count(0)
-    if max(even_zeros, odd_zeros) > min(len(data), 4096) // 8:
-        return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
-    # Text in Windows-1252 almost never holds a valid multi-byte UTF-8 sequence by chance.
-    if data.isascii() or not data.decode("utf-8", errors="ignore").isascii():
-        return "utf-8"
-    return "cp1252"
+def decode(data: bytes, path: str) -> str:
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)
+    encoding = found["encoding"] or "utf-8"  # It names none for text with control characters.
+
+    def refusal(before: str, cause: str) -> UserError:
+        line = before.count("\n") + 1
+        return UserError(f"{path}, line {line}: {cause}.")
+
+    unknown = "the file is damaged, mixes encodings or has another than UTF-8. Save it as UTF-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise refusal(data[: error.start].decode("latin-1"), unknown) from error
+    if "\0" in text:
+        raise refusal(text.partition("\0")[0], "this is binary data, not text")
+    if not encoding.lower().startswith("utf") and GARBLED.search(text):
+        raise refusal(data.decode(errors="replace").partition("\ufffd")[0], unknown)
+    return text
 
 
 def read_json_objects(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
