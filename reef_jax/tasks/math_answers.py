@@ -52,6 +52,11 @@ _OR_AFTER_BOX = re.compile(r"\A\W{0,8}or (?=\W{0,3}\d)")
 _GOLD_UNIT = re.compile(
     rf"(?: {{0,2}}(?!or\b)°?[^\W\d][^\s\d]{{0,19}}){{0,3}}[\s.*°\"'{CURRENCY}]*+"
 )
+# In a box, words and units may stand beside the number, but no other mathematics.
+_MATH = r"\\[a-zA-Z]|[|^∞√π<>≤≥≠∪∈×÷⌊⌈]"
+_MATH_BEFORE = re.compile(rf"{_MATH}|[/\w]\($|(?:[\w)}}] ?[-+*/]|[(\[]-?[a-z],) ?$")
+_MATH_AFTER = re.compile(rf"{_MATH}|^ ?(?:!|[-+*] ?\w\b|, ?-?[a-z][)\]]|[ei]\b|/[a-c]\b)")
+LONGEST_GOLD = 10_000
 _SMALL_WORDS = (
     "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|thirteen|fourteen|"
     "fifteen|sixteen|seventeen|eighteen|nineteen|twenty"
@@ -86,11 +91,17 @@ def extract_answer(response: str) -> Number | None:
     return _agreed(claims + rest.stated_claims(direct_only=True))
 
 
+def marked_gold(gold: str) -> str:
+    """What a worked solution marks as its result, by `####` or a box. Otherwise all of it."""
+    result = gold.rpartition("####")[2]
+    return [result, *(box.content for box in boxes(result))][-1].strip()
+
+
 def read_gold(gold: str) -> Number | None:
     """A number with an optional unit, or a worked solution that marks one. Prose gives None."""
-    if boxed := list(boxes(gold)):
-        gold = boxed[-1].content
-    reading = _Reading(re.sub(r"(?<=\d) (?=\d{3}\b)", ",", gold.rpartition("####")[2]))
+    if len(gold := marked_gold(gold)) > LONGEST_GOLD:
+        return None
+    reading = _Reading(re.sub(r"(?<=\d) (?=\d{3}\b)", ",", gold))
     if len(reading.mentions) != 1:
         return None
     start, end, number = reading.mentions[0]
@@ -150,8 +161,13 @@ class _Reading:
     def only_number(self) -> Number | None:
         """For a box: its result after any "=", which must be all that it holds."""
         first = bisect.bisect(self._starts, self.text.rfind("="))
-        values = [self._value(index) for index in range(first, len(self.mentions))]
-        return _agreed(values) if values else None
+        if first == len(self.mentions):
+            return None
+        before = self.text[self.text.rfind("=") + 1 : self._starts[first]]
+        after = self.text[self.mentions[-1].end :]
+        if _MATH_BEFORE.search(before[-80:]) or _MATH_AFTER.search(after[:80]):
+            return None
+        return _agreed([self._value(index) for index in range(first, len(self.mentions))])
 
     def stated_claims(self, *, direct_only: bool = False) -> list[Number | None]:
         """The claims of the best rank that occurs. None is a claim that commits to nothing."""

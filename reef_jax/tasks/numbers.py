@@ -31,7 +31,8 @@ _REWRITES = [
         (r"\\div", "÷"),
         (r"\\approx|≈", "="),
         (r"\\(?:text\w{0,4}|math\w{2,4}|mbox|bm|underline) ?\{([^{}]{0,200}+)\}", r" \1 "),
-        (r"\\[dtc]?frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+        (r"(\\[dtc]?frac) ?(\d)", r"\1{\2}"),  # Either part may be one digit with no braces.
+        (r"(\\[dtc]?frac ?\{[^{}]{0,200}+\}) ?(\d)", r"\1{\2}"),
         (r"(\d) ?(\\[dtc]?frac)", r"\1 \2"),
         (rf"\\[dtc]?frac ?\{{ *({_PLAIN}) *\}} ?\{{ *({_PLAIN}) *\}}", r"\1/\2"),
         (r"(?<=\d)\*\*(?=\d)", "^"),
@@ -47,10 +48,16 @@ _NUMBER = re.compile(
     rf"(?: (?P<multiple>(?i:{'|'.join(MULTIPLES)}))\b)?"
     r"(?P<percent> {0,2}%| (?i:per ?cent)\b)?"
 )
-# Beside these a number is only a part of the value, as in 2π, 3x, √18 or 2^10.
-_SYMBOL_AFTER = re.compile(r" ?(?:[\^π√±]|\\[a-z]|pi\b|sqrt)|[abiknxyz]\b|[.,]\d| [-+*/×÷] ?\Z")
+# Beside these a number is only a part of the value, as in 2π, 3x, √18, 2^10, π/4 or (8, ∞).
+_SYMBOL = r"[π√∞α-ω]|\\[a-z]{1,12}|\bpi\b|\binf(?:inity)?\b"
+_SYMBOL_AFTER = re.compile(
+    r" ?(?:[\^π√±]|\\[a-z]|pi\b|sqrt)|[abiknxyz]\b|[.,]\d| [-+*/×÷] ?\Z"
+    rf"| ?[-+*/×÷] ?\(?(?:{_SYMBOL}|sqrt|[eiknxyz]\b(?!['’.]\w))|, ?[-+]?(?:∞|\\infty|inf\b)"
+    r"|!{1,2}(?:\$| ?[/×÷] ?[\d(])| ?[<>≤≥]=? ?[knxyz]\b"
+)
 _SYMBOL_BEFORE = re.compile(
-    r"(?:[\^√±π]|\\[a-z]{1,12}|\b(?:sqrt|log|ln|sin|cos|tan)|\}\{|\b[a-z]_|\b[nxyz] ?[-+*/])"
+    r"(?:[\^√±π]|\\[a-z]{1,12}|\b(?:sqrt|log|ln|sin|cos|tan|exp)|\}\{|\b[a-z]_|\b[nxyz] ?[-+*/]"
+    rf"|(?:{_SYMBOL}|\b[eik]|\d!)\}}? ?[-+*/×÷]|[)}}]/|(?:∞|\\infty|\binf) ?,|\b[knxyz] ?[<>≤≥]=?)"
     r"[ ({]{0,2}\Z|\d[.,]\Z"
 )
 

@@ -1,5 +1,6 @@
 """Compares symbolic answers with `math-verify`, in a fresh process that can be killed."""
 
+import contextlib
 import importlib.util
 import json
 import select
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from typing import Any
 
 from reef_jax.core.errors import RunError, UserError
 
@@ -41,6 +43,7 @@ class SymbolicChecker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            start_new_session=True,  # Ctrl-C is for the run, which saves first.
         )
         self._stop = weakref.finalize(self, _kill, self._worker)
         if not self._ask(["x", "x"], START_SECONDS):
@@ -86,5 +89,21 @@ def serve() -> None:
             )
             for text in pair
         )
-        print(json.dumps(math_verify.verify(gold, answer, timeout_seconds=None)), flush=True)
+        zeros = _leading_zeros([*gold, *answer])
+        digits = {"float_rounding": 6 + zeros, "numeric_precision": 15 + 2 * zeros}
+        is_equal = math_verify.verify(gold, answer, timeout_seconds=None, **digits)
+        print(json.dumps(is_equal), flush=True)
         signal.alarm(0)
+
+
+def _leading_zeros(expressions: list[Any]) -> int:
+    """Of the smallest constant. math-verify counts decimal places, so tiny values look equal."""
+    import sympy
+
+    zeros = 0
+    flat = [list(each) if isinstance(each, sympy.MatrixBase) else each for each in expressions]
+    for part in sympy.preorder_traversal(flat):
+        with contextlib.suppress(AttributeError, TypeError, ValueError, OverflowError):
+            if part.is_number and (size := abs(part.evalf())):
+                zeros = max(zeros, int(-sympy.log(size, 10).evalf()))
+    return zeros
