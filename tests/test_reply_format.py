@@ -1,20 +1,25 @@
 import json
+from pathlib import Path
 
 import pytest
+import served
 import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from served import assistant, user
+from tokenizers import Tokenizer
 
-from reef_jax import UserError
+from reef_jax import Task, UserError, math_reward
 from reef_jax.core.chat import Chat
 from reef_jax.core.reply_format import ReplyFormat
 from reef_jax.core.tool_format import tool_call
 
+FAULTS = Path(__file__).parent / "data" / "faults"
 SCHEMA = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "7", "days": 2}}\n</tool_call>'
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, CALL[12:-13], "<", "{"]
+FRAGMENTS += ["<function=weather>", "{}</function>"]
 
 
 @given(
@@ -115,3 +120,79 @@ def test_a_client_cannot_send_a_template_of_its_own(tmp_path):
 def test_the_bytes_of_tokens_add_up_to_their_text(opened, text):
     chat = opened[0].chat
     assert b"".join(map(chat.token_bytes, chat.encode_text(text)[1:])) == text.encode()
+
+
+def arguments_in(text, schema=None):
+    tools = [{"function": {"name": "f", "parameters": schema or {}}}]
+    _, answer, calls = ReplyFormat(tools=tools).whole(text)
+    return answer, [json.loads(call["function"]["arguments"]) for call in calls]
+
+
+TAGS = ["<tool_call>", "</tool_call>", "<function=f>", "</function>", "</parameter>.", "a", '"']
+
+
+@given(st.lists(st.sampled_from(TAGS), min_size=1, max_size=5).map("".join))
+def test_an_argument_may_quote_any_tag_in_every_form_of_call(value):
+    given = {"a": value}
+    for text in (
+        f"<tool_call>{json.dumps({'name': 'f', 'arguments': given})}</tool_call>",
+        f"<function=f>{json.dumps(given)}</function>",
+        f"<tool_call><function=f>{json.dumps(given)}</function></tool_call>",
+        f"<tool_call><function=f><parameter=a>{value}</parameter></function></tool_call>",
+    ):
+        assert arguments_in(f"So: {text}\n{text}") == ("So:", [given, given])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, "25", 25),
+        ({"type": ["string", "null"]}, "25", "25"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": "boolean"}, "True", True),
+        ({"enum": [1, 2]}, "2", 2),
+        ({"$ref": "#/$defs/Point"}, '{"x": 1}', {"x": 1}),
+        ({}, "25", "25"),
+    ],
+)
+def test_a_tagged_value_takes_the_type_that_its_schema_allows(schema, text, value):
+    schema = {"properties": {"a": schema}, "$defs": {"Point": {"type": "object"}}}
+    call = f"<tool_call><function=f><parameter=a>{text}</parameter></function></tool_call>"
+    assert arguments_in(call, schema) == ("", [{"a": value}])
+
+
+def test_a_template_that_writes_calls_but_lists_no_tools_still_shows_them(tmp_path):
+    chat = chat_with(tmp_path, WITH_TOOLS.replace("{{ tools | tojson }}", ""))
+    assert json.dumps(TOOLS[0]["function"]) in chat.decode(chat.encode([user("Rain?")], TOOLS))
+
+
+def test_a_templates_date_is_the_configs_and_never_the_clocks(tmp_path):
+    tiny.write_tokenizer(tmp_path, '{{ strftime_now("%d %b %Y") }}')
+    chats = Chat(tmp_path), Chat(tmp_path, date="2001-02-03")
+    assert [c.decode(c.encode([user("hi")])) for c in chats] == ["26 Jul 2024", "03 Feb 2001"]
+
+
+@pytest.mark.parametrize("path", sorted(FAULTS.glob("*.json")), ids=lambda path: path.stem)
+def test_a_served_reply_is_read_as_the_model_said_it(tmp_path, path):
+    case, special = json.loads(path.read_text()), ["<think>", "</think>", "<|im_end|>"]
+    template = "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}:"
+    folder = served.write_reciter(
+        tmp_path / "m", [p.encode() for p in case["model_says"]], template
+    )
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens([piece for piece in special if piece in case["model_says"]])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    body = {"messages": [user("Go.")], "return_token_ids": True} | case["request"]
+    with served.server(served.config_for(folder), tmp_path / "run") as client:
+        reply = client.post(served.CHAT, json=body).json()
+        chunks = map(json.loads, client.events(**body)[:-1])
+    message, right = reply["choices"][0]["message"], case["right"]
+    text, calls = message["content"] or "", message.get("tool_calls")
+    assert (
+        "".join(c["delta"].get("content", "") for each in chunks for c in each["choices"]) == text
+    )
+    assert right.pop("prompt_holds", "") in tokenizer.decode(reply["prompt_token_ids"])
+    got = {"content": text, "arguments": calls and json.loads(calls[0]["function"]["arguments"])}
+    assert (
+        got | {"reward_for_gold_32": math_reward(Task("", "32"), text)}
+    ).items() >= right.items()

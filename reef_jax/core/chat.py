@@ -1,6 +1,8 @@
 """Turns messages into token ids, and sampled ids into text, with a model's own tokenizer."""
 
 import copy
+import datetime
+import functools
 import inspect
 import json
 import os
@@ -14,9 +16,12 @@ import jinja2
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import ContextError, UserError
 from reef_jax.core.records import Message
-from reef_jax.core.tool_format import arguments_of, as_plain_chat
+from reef_jax.core.tool_format import CALL_END, CALL_START, arguments_of, as_plain_chat
 
 REASONING_START, REASONING_END = "<think>", "</think>"
+# A reply is read by these, so they stay in its text even if the tokenizer calls them special.
+MARKERS = (REASONING_START, REASONING_END, CALL_START, CALL_END)
+CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Unicode reserves these two noncharacters for a program's internal use.
 ESCAPE, ESCAPED = "\ufdd0{}\ufdd1", re.compile("\ufdd0(\\d+)\ufdd1")
 # A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
@@ -37,7 +42,7 @@ def import_transformers() -> Any:
 class Chat:
     """A model folder's tokenizer, chat template and end tokens."""
 
-    def __init__(self, folder: Path, *, thinking: str = "auto") -> None:
+    def __init__(self, folder: Path, *, thinking: str = "auto", date: str = "2024-07-26") -> None:
         if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
             raise UserError(f"{folder} has no tokenizer.json. Save the tokenizer beside the model.")
         try:
@@ -47,10 +52,12 @@ class Chat:
         except Exception as error:  # The tokenizers library raises a bare Exception.
             raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
         self._options = {} if thinking == "auto" else {"enable_thinking": thinking == "on"}
-        added = self._tokenizer.added_tokens_decoder.values()
-        special = sorted((token.content for token in added if token.special), key=len, reverse=True)
+        added = self._tokenizer.added_tokens_decoder.items()
+        self._special_ids = {token.content: at for at, token in added if token.special}
+        self._hidden = {at: text for text, at in self._special_ids.items() if text not in MARKERS}
+        special = sorted(self._special_ids, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, [*special, ESCAPE[0]])))
-        template = self._tokenizer.chat_template
+        template = self._tokenizer.chat_template = _dated(self._tokenizer.chat_template, date)
         self._template: str = self._tokenizer.get_chat_template() if template else ""
         parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
         self._reserved_options = {*parameters, "messages", *self._tokenizer.special_tokens_map}
@@ -111,11 +118,26 @@ class Chat:
         return tuple(ids)
 
     def _for_template(self, messages: Sequence[Message], tools: Sequence[Json]) -> list[Any]:
-        if "tool_calls" not in self._template:
+        has_tools = tools or any(t["role"] == "tool" or t.get("tool_calls") for t in messages)
+        if has_tools and not self._shows_tools:
             return [as_plain_chat(messages, tools), ()]
         if "arguments is string" in self._template:  # It keeps the client's text, byte for byte.
             return [messages, tools]
         return [list(map(_with_parsed_arguments, messages)), tools]
+
+    @functools.cached_property
+    def _shows_tools(self) -> bool:
+        """Some templates write calls and their results, but never say which tools there are."""
+        if "tool_calls" not in self._template:
+            return False
+        function = {"name": "sought_tool", "description": "", "parameters": {"properties": {}}}
+        messages = [{"role": "user", "content": "?"}]
+        try:
+            return "sought_tool" in self._render(
+                messages, [{"type": "function", "function": function}], {}
+            )
+        except UserError:  # Then it says why to each request.
+            return True
 
     def _render(self, messages: list[Json], tools: list[Json], options: Json) -> str:
         if not self._template:
@@ -147,11 +169,18 @@ class Chat:
         if reasoning or is_open:
             opening = "" if is_open else f"{REASONING_START}\n"
             text = f"{opening}{reasoning}\n{REASONING_END}\n\n{text}"
+        special = [marker for marker in MARKERS if marker in self._special_ids]
+        ids: list[int] = []
+        for piece in re.split(f"({'|'.join(special)})", text) if special else [text]:
+            ids += [self._special_ids[piece]] if piece in special else self.encode_plain(piece)
         end = self._tokenizer.eos_token_id
-        return (*self.encode_plain(text), *(self.end_ids[:1] if end is None else [end]))
+        return (*ids, *(self.end_ids[:1] if end is None else [end]))
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return self._encoder.decode(list(token_ids), skip_special_tokens=True)
+    def decode(self, token_ids: Sequence[int], stop: Sequence[str] = ()) -> str:
+        """Special tokens are left out, except for the markers and those in a stop string."""
+        hidden = self._hidden
+        shown = [t for t in token_ids if t not in hidden or any(hidden[t] in s for s in stop)]
+        return self._encoder.decode(shown, skip_special_tokens=False)
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token may hold part of a character, so this is not always UTF-8."""
@@ -166,6 +195,14 @@ class Chat:
         """Whether the template leaves the reply inside a reasoning block."""
         ending = self._encoder.decode(list(prompt_ids[-16:]), skip_special_tokens=False)
         return ending.rstrip().endswith(REASONING_START)
+
+
+def _dated(template: Any, date: str) -> Any:
+    """With `date` wherever it asks the clock. transformers lets no function be passed in."""
+    if isinstance(template, dict):
+        return {name: _dated(each, date) for name, each in template.items()}
+    day = datetime.date.fromisoformat(date)
+    return template and CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), template)
 
 
 def _with_parsed_arguments(turn: Message) -> Message:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from reef_jax.core.chat import REASONING_END, REASONING_START
 from reef_jax.core.endpoint import Json
-from reef_jax.core.tool_format import CALL_START, read_calls
+from reef_jax.core.tool_format import OPENING, OPENINGS, read_calls
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class ReplyFormat:
         reasoning, answer = self._split(text)
         if self.tools:
             may_be_bare_call = answer.lstrip().startswith(("{", "<"))
-            before_calls = "" if may_be_bare_call else answer.partition(CALL_START)[0]
-            answer = _without_start_of([CALL_START], before_calls).rstrip()
+            before_calls = "" if may_be_bare_call else OPENING.split(answer, 1)[0]
+            answer = _without_start_of(OPENINGS, before_calls).rstrip()
         return _without_start_of([REASONING_END], reasoning).strip(), answer
 
     def _split(self, text: str) -> tuple[str, str]:

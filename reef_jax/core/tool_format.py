@@ -1,7 +1,9 @@
 """Tool calls as text: reading those that a model writes, and writing them for a plain template."""
 
 import contextlib
+import functools
 import json
+import operator
 import re
 import uuid
 from collections.abc import Sequence
@@ -11,8 +13,24 @@ from reef_jax.core.endpoint import Json
 from reef_jax.core.records import Message
 
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
-FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
-PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+FUNCTION_START, FUNCTION_END = "<function=", "</function>"
+OPENINGS = (CALL_START, FUNCTION_START)
+OPENING = re.compile("|".join(OPENINGS))
+FUNCTION = re.compile(r"\s*<function=([^>\n]+)>\s*")
+# A value may quote any of these tags, so it ends only at one that the next tag follows.
+PARAMETER = re.compile(
+    r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|</function>)", re.DOTALL
+)
+SPACE = re.compile(r"\s*")
+JSON_TYPES = {
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
+    "null": (type(None),),
+}
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 INSTRUCTIONS = (
     "These tools are available:\n{tools}\nTo use one, write "
     f'{CALL_START}{{{{"name": "its name", "arguments": {{{{...}}}}}}}}{CALL_END} and wait.'
@@ -21,38 +39,82 @@ INSTRUCTIONS = (
 
 def read_calls(text: str, tools: Sequence[Json]) -> tuple[str, list[Json]]:
     """The text outside the calls, and the calls. If one cannot be read, all of it is text."""
-    before, *blocks = text.split(CALL_START)
-    if not blocks:  # Llama 3 replies with one bare object.
-        call = _read_call(text, tools)
-        offered = {tool["function"]["name"] for tool in tools}
-        return ("", [call]) if call and call["function"]["name"] in offered else (text, [])
-    parts = [block.partition(CALL_END) for block in blocks]
-    calls = [call for inside, end, _ in parts if end and (call := _read_call(inside, tools))]
-    if len(calls) < len(blocks):
+    offered = {tool["function"]["name"]: tool["function"] for tool in tools}
+    with contextlib.suppress(RecursionError, ValueError):  # Llama 3 replies with one bare object.
+        if (call := _named_call(json.loads(text)))["function"]["name"] in offered:
+            return "", [call]
+    outside, calls, at = "", [], 0
+    try:
+        while opening := OPENING.search(text, at):
+            outside += text[at : opening.start()]
+            if opening[0] == CALL_START:
+                call, at = _read_call(text, opening.end(), offered)
+                at = _past(CALL_END, text, at)
+            else:
+                call, at = _read_call(text, opening.start(), offered)
+                if call["function"]["name"] not in offered:
+                    return text, []
+            calls.append(call)
+    except (RecursionError, ValueError):
         return text, []
-    return (before + "".join(after for _, _, after in parts)).rstrip(), calls
+    return ((outside + text[at:]).rstrip(), calls) if calls else (text, [])
 
 
-def _read_call(text: str, tools: Sequence[Json]) -> Json | None:
-    if tagged := FUNCTION.fullmatch(text.strip()):  # Qwen3-Coder and Qwen3.5.
-        name, pairs = tagged[1], PARAMETER.findall(tagged[2])
-        return tool_call(name, {key: _typed(tools, name, key, value) for key, value in pairs})
-    with contextlib.suppress(RecursionError, ValueError):
-        match json.loads(text):
-            case {"name": str(name), **rest} if name.isprintable():
-                arguments = rest.get("arguments", rest.get("parameters", {}))
-                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-                return tool_call(name, arguments) if isinstance(arguments, dict) else None
-    return None
+def _read_call(text: str, at: int, offered: Json) -> tuple[Json, int]:
+    """The call that starts there, and its end. Anything else is a ValueError."""
+    if not (tagged := FUNCTION.match(text, at)):
+        value, at = json.JSONDecoder().raw_decode(text, _past("", text, at))
+        return _named_call(value), at
+    name, at = tagged[1], tagged.end()
+    arguments: Json = {}
+    if text.startswith("{", at):  # Llama 3.1.
+        arguments, at = json.JSONDecoder().raw_decode(text, at)
+    while parameter := PARAMETER.match(text, at):  # Qwen3-Coder and Qwen3.5.
+        arguments[parameter[1]] = _typed(offered.get(name, {}), parameter[1], parameter[2])
+        at = parameter.end()
+    return tool_call(name, arguments), _past(FUNCTION_END, text, at)
 
 
-def _typed(tools: Sequence[Json], name: str, key: str, value: str) -> Any:
+def _past(tag: str, text: str, at: int) -> int:
+    """The position after any space and then this tag."""
+    space = SPACE.match(text, at)
+    if not space or not text.startswith(tag, space.end()):
+        raise ValueError(tag)
+    return space.end() + len(tag)
+
+
+def _named_call(value: Any) -> Json:
+    match value:
+        case {"name": str(name), **rest} if name.isprintable():
+            arguments = rest.get("arguments", rest.get("parameters", {}))
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if isinstance(arguments, dict):
+                return tool_call(name, arguments)
+    raise ValueError(value)
+
+
+def _typed(function: Json, key: str, text: str) -> Any:
     """Tags hold only text, so the tool's schema says whether `12` is a number."""
-    with contextlib.suppress(LookupError, RecursionError, TypeError, ValueError):
-        schemas = {tool["function"]["name"]: tool["function"] for tool in tools}
-        if schemas[name]["parameters"]["properties"][key]["type"] != "string":
-            return json.loads(value)
-    return value
+    with contextlib.suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        schema = function["parameters"]
+        names = _type_names(schema["properties"][key], schema)
+        value = json.loads(PYTHON_WORDS.get(text.strip(), text))
+        fits = any(type(value) in JSON_TYPES.get(name, ()) for name in names)
+        if fits or (names and "string" not in names):
+            return value
+    return text
+
+
+def _type_names(schema: Json, root: Json, depth: int = 3) -> set[str]:
+    """Through the unions, references and lists of values that Pydantic writes."""
+    named = schema.get("type", [])
+    names = {named} if isinstance(named, str) else set(named)
+    for value in schema.get("enum", [schema["const"]] if "const" in schema else []):
+        names |= {name for name, types in JSON_TYPES.items() if type(value) in types} or {"string"}
+    parts = [part for key in ("anyOf", "oneOf", "allOf") for part in schema.get(key, [])]
+    if "$ref" in schema:
+        parts.append(functools.reduce(operator.getitem, schema["$ref"].split("/")[1:], root))
+    return names.union(*(_type_names(part, root, depth - 1) for part in parts[:16] if depth))
 
 
 def tool_call(name: str, arguments: Json, call_id: str | None = None) -> Json:

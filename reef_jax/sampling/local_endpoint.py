@@ -108,7 +108,8 @@ class _Writer:
         self._sent_reasoning = self._sent_text = self._sent_tokens = 0
 
     def progress(self, reply: Reply) -> None:
-        self._send(*self._format.so_far(self._chat.decode(reply.token_ids)), reply)
+        text = self._chat.decode(reply.token_ids, self._sampling.settings.stop)
+        self._send(*self._format.so_far(text), reply)
 
     def finish(self, completion: Completion) -> ChatReply:
         reasoning, text, calls = self._format.whole(completion.text)

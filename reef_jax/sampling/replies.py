@@ -7,7 +7,7 @@ from typing import Literal
 
 from reef_jax.core.records import Alternatives, Completion, Request
 
-Decode = Callable[[Sequence[int]], str]
+Decode = Callable[..., str]  # Of token ids. A request's stop strings, if any, come as `stop`.
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The host's side of the decode loop: each slot's settings, and the reply that grows in it."""
 
+import functools
 from typing import Any
 
 import jax
@@ -69,4 +70,6 @@ class SlotTable:
         reply = self.replies[slot]
         if not np.isfinite(reply.logprobs).all():
             raise RunError("The model gave a non-finite log-prob: its weights have diverged.")
-        return reply.completion(self._end_ids, self._decode)
+        stop = reply.request.settings.stop
+        decode = functools.partial(self._decode, stop=stop) if stop else self._decode
+        return reply.completion(self._end_ids, decode)

@@ -52,6 +52,7 @@ class Message(ProviderBody):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part] = ""
     reasoning_content: str = ""
+    reasoning: Any = ""  # The name that vLLM and OpenRouter give it.
     tool_calls: list[Call] = []
     tool_call_id: str = ""
     name: str = ""
@@ -93,7 +94,9 @@ def _message(message: Message) -> Json:
         {"id": call.id, "type": "function", "function": _function(call.function)}
         for call in message.tool_calls
     ]
-    rest = message.model_dump(exclude={"role", "content"}) | {"tool_calls": calls}
+    rest = message.model_dump(exclude={"role", "content", "reasoning"}) | {"tool_calls": calls}
+    if isinstance(message.reasoning, str):
+        rest["reasoning_content"] = message.reasoning_content or message.reasoning
     return {
         "role": "system" if message.role == "developer" else message.role,
         "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
