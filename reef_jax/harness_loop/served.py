@@ -1,7 +1,6 @@
 """A search under `serve`: reports and requests start its steps, and clients pull its releases."""
 
 import dataclasses
-import json
 import logging
 import threading
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from reef_jax.core.fates import Fate
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.harness_loop.reports import Batch, as_trace, next_batch
 from reef_jax.harness_loop.search import Parts, Search
-from reef_jax.store.metrics import MetricsLog
+from reef_jax.store.metrics import MetricsLog, read_metrics
 from reef_jax.store.records import Records
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.scenarios import Head, Scenario, Scenarios
@@ -130,8 +129,7 @@ class ServedSearch:
     def _write_metrics(self, name: str, search: Search) -> None:
         run = self.run
         self._log = self._log or MetricsLog(run.metrics_file, run.tensorboard, resume_after=None)
-        with run.metrics_file.open("rb") as lines:
-            logged = {line["scenario"]: line["step"] for line in map(json.loads, lines)}
+        logged = {line.get("scenario"): line["step"] for line in read_metrics(run.metrics_file)}
         if logged.get(name) != search.journal.last["step"]:
             prefix = "" if name == DEFAULT_SCENARIO else f"scenario {name}/"
             search.log(self._log, prefix=prefix, scenario=name)

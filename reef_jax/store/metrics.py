@@ -2,18 +2,21 @@
 
 import io
 import json
+import logging
 import math
 import os
 import textwrap
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
+
+logger = logging.getLogger(__name__)
 
 
 class Board:
@@ -56,7 +59,9 @@ class MetricsLog:
         self._path = path
         with path.open("a+b") as file:
             file.seek(0)
-            file.truncate(_bytes_through(file, math.inf if resume_after is None else resume_after))
+            file.truncate(
+                _bytes_through(path, file, math.inf if resume_after is None else resume_after)
+            )
         self.board = Board(tensorboard, resume_after=resume_after)
 
     def write_step(
@@ -81,11 +86,31 @@ def _append(path: Path, content: bytes) -> None:
             raise
 
 
-def _bytes_through(lines: Any, last_step: float) -> int:
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    return [metrics for _, metrics in _whole_lines(path, lines) if metrics]
+
+
+def _bytes_through(path: Path, lines: Iterable[bytes], last_step: float) -> int:
     size = 0
-    for line in lines:
-        # A line without its end was cut short by a crash.
-        if not line.endswith(b"\n") or json.loads(line)["step"] > last_step:
+    for line, metrics in _whole_lines(path, lines):
+        if metrics and metrics["step"] > last_step:
             break
         size += len(line)
     return size
+
+
+def _whole_lines(path: Path, lines: Iterable[bytes]) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """A damaged line has no metrics. Nothing depends on the log, so it is no reason to stop."""
+    for number, line in enumerate(lines, start=1):
+        if not line.endswith(b"\n"):  # It is being written, or a crash cut it short.
+            return
+        try:
+            metrics = json.loads(line)
+        except (RecursionError, ValueError):
+            metrics = None
+        if not (isinstance(metrics, dict) and isinstance(metrics.get("step"), int)):
+            metrics = {}
+            if line.strip():
+                logger.warning("%s, line %d is damaged, and is passed over.", path, number)
+        yield line, metrics

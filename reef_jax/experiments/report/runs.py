@@ -19,6 +19,7 @@ from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.experiments.two_loops.schedule import ARMS
 from reef_jax.store.files import read_json
+from reef_jax.store.metrics import read_metrics
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import diff, open_tree
 
@@ -135,9 +136,7 @@ def _mean(values: Sequence[float]) -> float:
 
 
 def _metrics(run: RunDirectory) -> list[Json]:
-    """A running or killed run's last line may be half written."""
-    text = run.metrics_file.read_text() if run.metrics_file.exists() else ""
-    lines = map(json.loads, text.split("\n")[:-1])
+    lines = read_metrics(run.metrics_file)
     return [line for line in lines if line.get("scenario", DEFAULT_SCENARIO) == DEFAULT_SCENARIO]
 
 
