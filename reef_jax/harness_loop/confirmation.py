@@ -56,23 +56,29 @@ def _passes(config: ConfigDict, side: Sequence[Json]) -> list[list[float | None]
 
 def compare(config: ConfigDict, before: Sequence[Json], after: Sequence[Json]) -> Json:
     """The entries of `summary.json`. An episode without a score drops its partner too."""
-    old, new = _passes(config, before), _passes(config, after)
-    test = Gate("paired")(new, old).evidence
-    paired = [
-        [pair for pair in zip(*task, strict=True) if None not in pair]
-        for task in zip(old, new, strict=True)
-    ]
-    means = np.array([np.mean(np.array(task), axis=0) for task in paired if task])
-    summary = {"eval_size": len(means), **_change("eval", means[:, 0], means[:, 1])}
-    summary |= {f"eval_{name}": test[name] for name in ("p", "wins", "losses", "ties", "dropped")}
+    test = Gate("paired")(_passes(config, after), _passes(config, before)).evidence
+    summary = {f"eval_{name}": test[name] for name in ("p", "wins", "losses", "ties", "dropped")}
+    before, after = _paired(before, after), _paired(after, before)
+    old, new = (list(map(mean_score, _passes(config, side))) for side in (before, after))
+    summary = {"eval_size": len(before), **_change("eval", old, new), **summary}
     if all(read_gold(task["gold"]) for task in before):
         summary |= _change("anywhere", _anywhere(before), _anywhere(after))
     for when, side in (("before", before), ("after", after)):
-        scored = [e for task in side for e in task["episodes"] if e["score"] is not None]
+        scored = [episode for task in side for episode in task["episodes"]]
         summary[f"reward_{when}"] = float(np.mean([e["score"] for e in scored]))
         summary[f"length_{when}"] = float(np.mean([e["completion_tokens"] for e in scored]))
         summary[f"truncated_{when}"] = float(np.mean([e["end_reason"] == "length" for e in scored]))
     return summary
+
+
+def _paired(side: Sequence[Json], other: Sequence[Json]) -> list[Json]:
+    """The episodes of `side` that have a score, as their partners do."""
+    kept = []
+    for task, partner in zip(side, other, strict=True):
+        pairs = zip(task["episodes"], partner["episodes"], strict=True)
+        if episodes := [own for own, its in pairs if None not in (own["score"], its["score"])]:
+            kept.append({**task, "episodes": episodes})
+    return kept
 
 
 def _change(prefix: str, old: Any, new: Any) -> Json:
