@@ -67,6 +67,10 @@ def sample_weights(counts: np.ndarray, aggregation: str, *, norm: int) -> np.nda
     return (counts > 0) / divisor
 
 
+def teaches(sample: Sample) -> bool:
+    return bool(np.any(sample.advantage)) or sample.topk_ids is not None
+
+
 def pack(
     samples: Sequence[Sample],
     packing: Packing,
@@ -83,7 +87,7 @@ def pack(
     groups: dict[tuple, _Block] = defaultdict(list)
     weights = sample_weights(counts, aggregation, norm=norm)
     if skip_idle and weights.any():
-        is_needed = np.array([np.any(s.advantage) or s.topk_ids is not None for s in samples])
+        is_needed = np.array(list(map(teaches, samples)))
         if not (weights * is_needed).any():  # A zero gradient still steps the optimiser.
             is_needed[np.flatnonzero(weights)[0]] = True
         weights = weights * is_needed

@@ -1,16 +1,18 @@
 """Trains a policy on samples: packs them, adds the log-probs that the loss needs, and steps."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import NamedSharding
 from ml_collections import ConfigDict
 
 from reef_jax.core.records import Metrics, Sample
-from reef_jax.learning.batches import Microbatch, Packing, pack
+from reef_jax.learning.batches import Microbatch, Packing, pack, teaches
 from reef_jax.learning.losses import LossSettings, log_ratio, policy_loss, topk_loss
 from reef_jax.learning.scoring import score
 from reef_jax.learning.step import Step, TrainState, make_optimizer
@@ -113,12 +115,14 @@ class Learner:
         """Takes `train.epochs` passes over the samples, in `train.minibatches` updates each."""
         train = self._config.train
         groups = {group: at for at, group in enumerate(dict.fromkeys(s.group for s in samples))}
-        minibatches = [
-            self._prepare(
-                state, [s for s in samples if groups[s.group] % train.minibatches == part]
-            )
+        parts = [
+            [sample for sample in samples if groups[sample.group] % train.minibatches == part]
             for part in range(train.minibatches)
         ]
+        if self._would_drift(state):
+            parts = list(itertools.dropwhile(lambda part: not any(map(teaches, part)), parts))
+            parts += [[]] * (train.minibatches - len(parts))
+        minibatches = [self._prepare(state, part) for part in parts]
         reports = []
         for microbatches in minibatches * train.epochs:
             state, report = self._step(state, self._frozen, microbatches)
@@ -127,6 +131,16 @@ class Learner:
             f"tokens/{name}": sum(report.get(key, 0) for report in reports) / train.epochs
             for name, key in (("trained", "tokens"), ("packed", "packed"))
         }
+
+    def _would_drift(self, state: TrainState) -> bool:
+        """Whether an update with no advantage would move weights that have learned nothing yet.
+
+        There the KL term's gradient is only rounding, which Adam would scale up to a full step.
+        """
+        if not (self._config.loss.kl_coef or self._config.optimizer.weight_decay):
+            return False
+        counts = optax.tree.get_all_with_path(state.optimizer, "count")
+        return not any(jax.device_get(updates) for _, updates in counts)
 
     def _prepare(self, state: TrainState, samples: Sequence[Sample]) -> list[Microbatch]:
         config, policy = self._config, self._policy

@@ -4,7 +4,6 @@ The order is tensors, manifest, head, fates, metrics. Up to the manifest a crash
 computation, and the turns train after the restart. From there on, a restart finishes the rest.
 """
 
-import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +20,7 @@ from reef_jax.learning.drift import Drift
 from reef_jax.learning.learner import Learner
 from reef_jax.learning.step import TrainState
 from reef_jax.model.policy import Weights
-from reef_jax.store.metrics import MetricsLog
+from reef_jax.store.metrics import MetricsLog, read_metrics
 from reef_jax.store.records import Record, Records
 from reef_jax.store.scenarios import Head, Scenario, Scenarios
 from reef_jax.weight_loop.admission import Admission
@@ -61,15 +60,15 @@ class Trainer:
         lesson = self.teacher.lesson(turns, scenario.next_step, scorer, others)
         state, learned = learner.update(state, lesson.samples)
         weights, metrics = learner.weights(state), lesson.metrics | learned
-        if lesson.samples:
-            if not learned["updates/applied"]:
-                raise RunError("The gradient was not finite.")
+        if learned["updates/non_finite"]:
+            raise RunError("The gradient was not finite.")
+        if has_moved := learned["updates/applied"]:
             metrics |= self.drift(state.params, self.scorer_for(weights), lesson.samples[0])
         # A finite gradient can still overflow the weights, and NaN must never be served.
         if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
             raise RunError(f"After the step, {broken[0]} is not finite.")
         endpoint = self.endpoint_for(weights)
-        decision = self.admission(scenario, endpoint if lesson.samples else None)
+        decision = self.admission(scenario, endpoint if has_moved else None)
         metrics |= {f"gate/{k}": v for k, v in decision.evidence.items() if k != "policy"} | {
             "gate/accepted": int(decision.accepted),
             "staleness/max": max(head.version - turn.oldest_version for turn in turns),
@@ -100,8 +99,7 @@ class Committer:
             return
         run = self._publisher.run
         log = MetricsLog(run.metrics_file, run.tensorboard, resume_after=None)
-        with run.metrics_file.open("rb") as lines:
-            logged = {line["scenario"]: line["step"] for line in map(json.loads, lines)}
+        logged = {line.get("scenario"): line["step"] for line in read_metrics(run.metrics_file)}
         for scenario in self._scenarios.all():
             if release := scenario.last_training:
                 self._records.settle([release])
