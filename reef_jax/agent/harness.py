@@ -14,17 +14,24 @@ import pydantic
 from reef_jax.agent.extensions import Extension, find_run, read_extension
 from reef_jax.agent.skills import Skill, read_skill
 from reef_jax.core.errors import CredentialError, UserError
+from reef_jax.store.trees import read_folder
 
 PART = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 KINDS = {
     "rules": r"rules\.md",
     "skill": rf"skills/{PART}/SKILL\.md",
-    "skill file": rf"skills/{PART}(/{PART}){{1,8}}",
+    "skill file": rf"skills/{PART}(/\w[\w .,()+@-]{{0,127}}(?<! )){{1,8}}",
     "command": rf"commands/{PART}\.md",
     "config": rf"config/{PART}\.json",
     "code": r"extensions/[A-Za-z][A-Za-z0-9_]{0,63}\.py",
     "loop": r"loop\.py",
 }
+# What people keep beside a harness. Any other stray path may be a misspelt one, and is refused.
+CLUTTER = re.compile(
+    r"(.*/)?((readme|licen[cs]e|notice|changelog|contributing)(\.\w+)?|__init__\.py"
+    r"|requirements\.txt|[^/]*\.(bak|backup|old|orig|rej|swp|tmp))",
+    re.IGNORECASE,
+)
 CODE_KINDS = ("code", "loop")
 LAYOUT = (
     "rules.md, skills/NAME/SKILL.md, commands/NAME.md, config/NAME.json, extensions/NAME.py or "
@@ -80,6 +87,17 @@ def kind_of(path: str) -> str:
         if re.fullmatch(pattern, path):
             return kind
     raise UserError(f"{path!r:.200} has no place in a harness, which holds {LAYOUT}.")
+
+
+def load_harness(folder: str) -> Harness:
+    """An empty name gives an empty harness."""
+
+    def is_clutter(path: str) -> bool:
+        has_place = any(re.fullmatch(pattern, path) for pattern in KINDS.values())
+        return not has_place and bool(CLUTTER.fullmatch(path))
+
+    texts = read_folder(folder) if folder else {}
+    return read_harness({path: text for path, text in texts.items() if not is_clutter(path)})
 
 
 def normal_text(text: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from ml_collections import ConfigDict
 
 from reef_jax.agent.episodes import Agent
-from reef_jax.agent.harness import Harness, read_harness
+from reef_jax.agent.harness import Harness, load_harness, read_harness
 from reef_jax.agent.loop import ToolAgent
 from reef_jax.agent.outside import OutsideAgent
 from reef_jax.agent.toolbox import runs_code
@@ -16,14 +16,12 @@ from reef_jax.core.errors import UserError
 from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.sandbox.processes import Sandbox
 from reef_jax.store.run_directory import RunDirectory
-from reef_jax.store.trees import open_tree, read_folder
+from reef_jax.store.trees import open_tree
 
 
 def checked_harness(config: ConfigDict, texts: Mapping[str, str] | None = None) -> Harness:
     """These files or else harness.folder's, once it is known that an episode's code can run."""
-    if texts is None:
-        texts = read_folder(config.harness.folder) if config.harness.folder else {}
-    harness = read_harness(texts)
+    harness = load_harness(config.harness.folder) if texts is None else read_harness(texts)
     if not config.agent.command and runs_code(config.agent.tools, harness):
         Sandbox(config.sandbox).check()
     return harness

@@ -3,30 +3,40 @@
 import difflib
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.text_files import decode
 from reef_jax.store.files import write_text
+
+logger = logging.getLogger(__name__)
+
+# Hidden files often hold secrets. The others are left behind by Python, editors and file managers.
+UNREAD = re.compile(r"\..*|__pycache__|__MACOSX|.*~|#.*#|.*\.pyc|(?i:thumbs\.db|desktop\.ini)")
+MUST_BE_TEXT = (".md", ".py", ".json")
 
 
 def read_folder(folder: str) -> dict[str, str]:
-    """Texts by relative path. Hidden files are left out, since they often hold secrets."""
+    """Texts by relative path. A tree holds only text, so a picture is left out."""
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise UserError(f"harness.folder={folder} is not a folder.")
     texts = {}
     for path in sorted(root.rglob("*")):
         relative = path.relative_to(root)
-        if not path.is_file() or any(part.startswith(".") for part in relative.parts):
+        if not path.is_file() or any(map(UNREAD.fullmatch, relative.parts)):
             continue
         if not path.resolve().is_relative_to(root.resolve()):
             raise UserError(f"{path} links to a file outside harness.folder. Copy it in.")
         try:
-            texts[relative.as_posix()] = path.read_bytes().decode()
-        except UnicodeDecodeError as error:
-            raise UserError(f"{path} is not UTF-8 text, which harness files must be.") from error
+            texts[relative.as_posix()] = decode(path.read_bytes(), str(path))
+        except UserError:
+            if path.suffix.lower() in MUST_BE_TEXT:
+                raise
+            logger.warning("%s is not text, and is left out of the harness.", path)
     return texts
 
 

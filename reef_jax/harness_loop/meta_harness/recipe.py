@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import pydantic
 
-from reef_jax.agent.harness import CODE_KINDS, kind_of, read_harness
+from reef_jax.agent.harness import CODE_KINDS, kind_of, load_harness
 from reef_jax.harness_loop.meta_harness.history import Entry, History, frontier
 from reef_jax.harness_loop.meta_harness.proposers import Draft, browse, inline
 from reef_jax.harness_loop.patches import UnusableError
@@ -13,7 +13,7 @@ from reef_jax.harness_loop.runner import Job, Tree
 from reef_jax.harness_loop.step import Proposal, Recipe, Step
 from reef_jax.harness_loop.traces import shown
 from reef_jax.judging.gate import Gate
-from reef_jax.store.trees import changed_paths, read_folder
+from reef_jax.store.trees import changed_paths
 
 SUMMARISE = "{traces}\n\nSum up in a few sentences what goes right and wrong in these episodes."
 MOST_SUMMARISED = 8
@@ -53,7 +53,7 @@ class _Iteration:
         step.least_episodes = len(step.selection_jobs(step.head))
         head = self._baseline("head", step.head)
         for folder in () if first_new else settings.baselines:
-            self._baseline("baseline", read_harness(read_folder(folder)).files)
+            self._baseline("baseline", load_harness(folder).files)
         if self._can_afford():
             visible = [head] if settings.incumbent_only else list(self.entries)
             try:
