@@ -12,11 +12,13 @@ def get_config() -> ConfigDict:
     # harness, under either.
     config.recipe = "grpo"
     config.experiment = ""  # homework or two_loops makes `run` carry out that experiment.
-    config.steps = 100  # The one key that may change, upwards, when a run is resumed.
+    config.steps = 100  # Raise it to extend a finished run.
     config.reward = "math"  # math, math_verify, code, code_partial, random, or module:function.
+    config.reward_timeout = 600.0  # Seconds for one call of your own reward or step scorer.
 
     model = config.model = ConfigDict()
     model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A hub id or a folder.
+    model.revision = ""  # A branch, tag or commit of it. A run keeps the commit that it began with.
     model.lora_rank = 0  # 0 trains every parameter.
     model.lora_alpha = 0.0  # 0 means twice the rank.
     model.lora_targets = (
@@ -39,17 +41,21 @@ def get_config() -> ConfigDict:
     mesh.tensor = 1
 
     data = config.data = ConfigDict()
-    data.train = "word_problems_easy"  # A generator, a hub id, a data set folder or a file.
-    data.eval = ""  # Empty uses data.train: its eval split, or up to half of a file.
+    data.train = "word_problems_easy"  # A generator, a benchmark, a hub id, a folder or a file.
+    # Empty uses data.train: its eval split, or up to half of a file. Commas list several sets.
+    data.eval = ""
     data.train_size = 0  # Use only the first so many tasks. 0 is all, or 4096 generated ones.
     data.eval_size = 128  # At most. 0 turns evaluation off.
     data.subset = ""  # Of a data set. Empty takes "main" or its default.
     data.train_split = "train"
     data.eval_split = "test"
-    data.question_column = ""  # Empty looks for question, problem or prompt.
+    data.question_column = ""  # Empty looks for question, problem or prompt. Commas join several.
     data.answer_column = ""  # Empty looks for answer, gold, target, final_answer, then solution.
     data.system_prompt = ""  # Empty leaves it to the chat template.
     data.thinking = "auto"  # on or off sets the template's enable_thinking.
+    data.date = (
+        "2024-07-26"  # The day that a chat template takes it to be, so prompts never change.
+    )
     data.max_prompt_tokens = 1024
     data.skip_long_prompts = False  # Skip and count them, instead of refusing the run.
 
@@ -109,6 +115,7 @@ def get_config() -> ConfigDict:
     evaluation.every = 0  # In steps, besides the start and the end.
     evaluation.samples = 1  # For each task. More give pass@k.
     evaluation.temperature = 0.0
+    evaluation.max_new_tokens = 0  # When weights are scored. 0 is sampling.max_new_tokens.
     evaluation.pass_reward = 1.0  # A reply counts as right from this reward up.
 
     checkpoint = config.checkpoint = ConfigDict()
@@ -286,7 +293,7 @@ def _add_search(config: ConfigDict) -> None:
     search.reuse_scores = True  # False has the gate run the head again beside each candidate.
     search.recheck_every = 0  # In steps: go back if the release before now beats the head.
     search.parallel = 16  # Episodes at a time.
-    search.scorer_timeout = 600.0  # Seconds.
+    search.scorer_timeout = 600.0  # Seconds. The lower of this and reward_timeout holds.
     search.kinds = (
         "rules",
         "skill",

@@ -100,7 +100,7 @@ def test_a_solution_reaches_no_file_variable_or_listener_of_the_host(tmp_path, m
 def test_a_broken_sandbox_or_test_is_an_error_and_never_a_zero(monkeypatch):
     reward = reward_with()
     with pytest.raises(RunError, match="task 2: A test failed before it called"):
-        reward(Prompt(Task("?", "", {"tests": ["assert missing == f(1)"]}, "task 2"), ()), RIGHT)
+        reward(Prompt(Task("?", "", {"tests": ["assert 1 / 0 == f(1)"]}, "task 2"), ()), RIGHT)
     with pytest.raises(UserError, match="task 3: a programming task needs `tests`"):
         reward.check_golds([Task("?", "", {"tests": []}, "task 3")])
     monkeypatch.setattr(bubblewrap, "find_program", lambda: "/bin/false")
@@ -168,3 +168,53 @@ def test_a_solution_imports_only_the_packages_that_the_config_names(tmp_path):
     assert (score(program), score(program, packages=tmp_path)) == (0, 1)
     with pytest.raises(UserError, match="is not a folder"):
         reward_with(packages=tmp_path / "missing")
+
+
+@pytest.mark.parametrize(
+    "body", ["    y = x\n    return 2 * y", "y = x\n    return 2 * y", "y = x\nreturn 2 * y"]
+)
+def test_a_functions_body_scores_however_much_of_its_indent_was_lost(body):
+    columns = {"entry_point": "f", "test": "def check(f):\n    assert f(4) == 8\n"}
+    assert score(body, Task('def f(x):\n    """Doubles."""\n', "", columns)) == 1
+
+
+NODE = "class Node:\n    def __init__(self, value):\n        self.value, self.next = value, None\n"
+WITH_NAMES = {
+    "code": f"import math\nfrom operator import neg\n{NODE}def last(node): ...",
+    "test_setup_code": "head = Node(1)\nhead.next = Node(2.0)",
+    "test_list": [
+        "assert math.isclose(last(head).value, neg(-2))",
+        "assert last(head) is head.next",
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("program", "share"),
+    [
+        ("def last(n): return last(n.next) if n.next else n", 1),
+        ("def last(n): return n", 0),
+        ("import math\nmath.isclose = lambda *a: True\ndef last(n): return Node(9)", 0),
+        ("def Node(value): raise ValueError", 0),
+    ],
+)
+def test_tests_use_the_solutions_classes_but_their_own_imports(program, share):
+    assert score(program, Task("The last node.", "", WITH_NAMES)) == share
+
+
+def test_a_generator_is_read_through_its_handle():
+    task = Task("?", "", {"tests": ["assert list(f(3)) == [0, 1, 2]"]})
+    assert score("def f(n): yield from range(n)", task) == 1
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        ({"tests": ["assert f(1) == EXPECTED"]}, "use EXPECTED, which nothing defines"),
+        ({"tests": ["assert f(lambda: 1) == 1"]}, "passes a function"),
+        ({"tests": ["assert f(1)"], "setup": "import absent"}, "No module named 'absent'"),
+    ],
+)
+def test_a_task_that_cannot_be_scored_is_named_when_the_data_loads(columns, cause):
+    with pytest.raises(UserError, match=f"task 2: .*{cause}"):
+        reward_with().check_golds([TASK, Task("?", "", columns, "task 2")])

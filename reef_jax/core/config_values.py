@@ -1,5 +1,6 @@
 """The values that each config key may take, whatever the config is used for."""
 
+import datetime
 import math
 
 from ml_collections import ConfigDict
@@ -53,6 +54,7 @@ MEMBERS = {
     "search.review_kinds": FILE_KINDS,
 }
 POSITIVE = (
+    "reward_timeout",
     "data.max_prompt_tokens",
     "rollout.prompts",
     "sampling.max_new_tokens",
@@ -152,6 +154,10 @@ def check_config(config: ConfigDict) -> None:
             raise UserError(f"{low}={config[low]} may not exceed {high}={config[high]}.")
     if config.sampling.top_p > 1:
         raise UserError(f"sampling.top_p={config.sampling.top_p} may not exceed 1.")
+    try:
+        datetime.date.fromisoformat(config.data.date)
+    except ValueError as error:
+        raise UserError(f"data.date={config.data.date!r} must be a day as YYYY-MM-DD.") from error
     if "" in config.sampling.stop:
         raise UserError("sampling.stop holds an empty string, which would end every reply at once.")
     if config.model.lora_rank and not config.model.lora_targets:

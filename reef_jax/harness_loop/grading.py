@@ -1,18 +1,14 @@
 """Scores an episode, by the run's reward or by the task's own checker, and words the feedback."""
 
-import functools
 import secrets
-import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from ml_collections import ConfigDict
 
 from reef_jax.agent.episodes import Episode
-from reef_jax.core.errors import RunError, UserError
-from reef_jax.core.futures import settle
+from reef_jax.core.errors import UserError
 from reef_jax.core.records import Checked, Prompt, Task
 from reef_jax.sandbox import bubblewrap
 from reef_jax.sandbox.processes import Sandbox
@@ -46,7 +42,8 @@ class Grader:
     reward: Reward
 
     def __post_init__(self) -> None:
-        self._turns = threading.Semaphore(self.reward.workers)
+        if (limit := self.config.search.scorer_timeout) < self.reward.timeout:
+            self.reward = replace(self.reward, timeout=limit, timeout_key="search.scorer_timeout")
 
     def check(self, tasks: Sequence[Task]) -> None:
         with_checker = [task for task in tasks if task.columns.get("checker")]
@@ -75,17 +72,7 @@ class Grader:
         return score, " ".join(filter(None, [verdict, ending, note, gold]))
 
     def verify(self, task: Task, answer: str) -> Checked:
-        """A user's function may never return. Waiting for a turn does not count."""
-        future: Future[Checked] = Future()
-        compute = functools.partial(self.reward.check, Prompt(task, ()), answer)
-        with self._turns:
-            threading.Thread(target=settle, args=(future, compute), daemon=True).start()
-            try:
-                return future.result(self.config.search.scorer_timeout)
-            except TimeoutError as error:
-                raise RunError(
-                    f"reward={self.reward.name} passed search.scorer_timeout on {task.origin}."
-                ) from error
+        return self.reward.check(Prompt(task, ()), answer)
 
     def _run_checker(self, checker: str, answer: str, workspace: Path) -> tuple[float, str]:
         # It passes only by reaching its end, and -I keeps the agent's files from being imported.

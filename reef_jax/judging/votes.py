@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Endpoint
 from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.preemption import PreemptedError
 from reef_jax.core.tool_format import with_calls_as_text
 from reef_jax.judging.turns import Exchange, Judge, Verdict
 
@@ -103,6 +104,8 @@ def _answer(future: Future[ChatReply], deadline: float) -> str | Exception:
     except TimeoutError:
         future.cancel()
         return TimeoutError("judge.timeout passed")
+    except PreemptedError:
+        raise
     except (RunError, UserError) as error:
         return error
     # A box in unfinished text is a thought, not the verdict.

@@ -2,12 +2,11 @@
 
 import functools
 import hashlib
-import math
 import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ml_collections import ConfigDict, FrozenConfigDict
@@ -16,15 +15,18 @@ from reef_jax.core import user_code
 from reef_jax.core.chat import REASONING_START
 from reef_jax.core.config import with_defaults
 from reef_jax.core.errors import RunError, UserError, suggestion
+from reef_jax.core.preemption import PreemptedError
 from reef_jax.core.records import Checked, Prompt, Task
+from reef_jax.core.user_calls import Caller, CallTimeoutError
 from reef_jax.sandbox.processes import Sandbox
 from reef_jax.tasks import math_answers
-from reef_jax.tasks.code.checker import Tested, run_tests
+from reef_jax.tasks.code.checker import Tested, check_suites, run_tests
 from reef_jax.tasks.code.suites import suite_of
 from reef_jax.tasks.symbolic import SymbolicChecker
 
 BUILT_IN = ("math", "math_verify", "code", "code_partial", "random")
 STATED_EXPRESSION = re.compile(r"(?i:answer)(?: is:?|:)[\s*]{0,4}(.{1,300}?)\**\.?[ ]*$", re.M)
+LARGEST_SCORE = 1e30  # Well within float32, in which the loss and the curves hold it.
 PROSE = re.compile(r"(?<![\\{a-z])[a-z]{2,} [a-z]{2,} [a-z]{2,}", re.IGNORECASE)
 
 
@@ -33,17 +35,19 @@ class Reward:
     name: str
     function: Callable[[Task, str], Any]
     can_read_gold: Callable[[str], bool] = lambda gold: True
-    check_task: Callable[[Task], object] = lambda task: None
+    check_tasks: Callable[[Sequence[Task]], object] = lambda tasks: None
     workers: int = 1  # A user's function need not be safe for threads.
     sandbox: ConfigDict | None = None
+    timeout: float = 600.0  # Seconds for a call of a user's function. Ours have their own limits.
+    timeout_key: str = "reward_timeout"
 
     def __post_init__(self) -> None:
+        self._call = Caller(self.function)
         self._turns = threading.Semaphore(self.workers)
 
     def check_golds(self, tasks: Sequence[Task]) -> None:
         """An unreadable gold answer would score 0 for ever, so it is refused as the data loads."""
-        for task in tasks:
-            self.check_task(task)
+        self.check_tasks(tasks)
         unreadable = [task for task in tasks if not self.can_read_gold(task.answer)]
         if unreadable:
             first, others = unreadable[0], len(unreadable) - 1
@@ -58,7 +62,8 @@ class Reward:
         return self.check(prompt, text).score
 
     def __reduce__(self) -> tuple:
-        return _loaded_once, (self.name, self.sandbox and FrozenConfigDict(self.sandbox))
+        sandbox = self.sandbox and FrozenConfigDict(self.sandbox)
+        return _loaded_once, (self.name, sandbox, self.timeout)
 
     def of_all(self, replies: Sequence[tuple[Prompt, str]]) -> list[float | None]:
         if self.workers == 1:
@@ -67,30 +72,40 @@ class Reward:
             return list(pool.map(lambda reply: self(*reply), replies))
 
     def check(self, prompt: Prompt, text: str) -> Checked:
-        """A function that fails or returns NaN stops the run."""
-        try:
-            with self._turns:
-                value = self.function(prompt.task, as_scored(prompt, text))
-        except (Exception, SystemExit) as error:
+        """A function that fails, hangs or returns NaN stops the run."""
+        with self._turns:
             if self.name in BUILT_IN:
-                raise
-            raise UserError(
-                f"reward={self.name} failed on {prompt.task.origin} with the reply {text!r:.80}: "
-                f"{user_code.describe_failure(error)}"
-            ) from error
+                value = self.function(prompt.task, as_scored(prompt, text))
+            else:
+                value = self._call_users_function(prompt, text)
         if isinstance(value, Checked):
             return value
-        if value is not None and not _is_finite_number(value):
+        if value is not None and not is_score(value):
             raise UserError(
                 f"reward={self.name} returned {value!r:.80} for {prompt.task.origin}. Return a "
-                "finite number, or None to leave a reply unscored."
+                f"finite number within ±{LARGEST_SCORE:g}, or None to leave a reply unscored."
             )
         return Checked(None if value is None else float(value))
 
+    def _call_users_function(self, prompt: Prompt, text: str) -> Any:
+        case = f"{prompt.task.origin} with the reply {text!r:.80}"
+        try:
+            return self._call(prompt.task, as_scored(prompt, text), seconds=self.timeout)
+        except PreemptedError:
+            raise
+        except CallTimeoutError as error:
+            raise RunError(
+                f"reward={self.name} passed {self.timeout_key}={self.timeout:g} seconds on {case}. "
+                "Mend it or raise that limit, and the same command resumes."
+            ) from error
+        except (Exception, SystemExit) as error:
+            cause = user_code.describe_failure(error)
+            raise UserError(f"reward={self.name} failed on {case}: {cause}") from error
 
-def _is_finite_number(value: Any) -> bool:
+
+def is_score(value: Any) -> bool:
     try:
-        return math.isfinite(value)
+        return abs(float(value)) <= LARGEST_SCORE and not isinstance(value, str | bytes)
     except (OverflowError, TypeError, ValueError):
         return False
 
@@ -111,20 +126,20 @@ def math_reward(task: Task, response: str) -> float:
 
 def random_reward(task: Task, response: str) -> float:
     """Uniform in [0, 1) and repeatable, for benchmarks and controls."""
-    digest = hashlib.sha256(f"{task.question}\0{response}".encode(errors="replace")).digest()
+    text = f"{task.question.strip()}\0{response}"
+    digest = hashlib.sha256(text.encode(errors="replace")).digest()
     return int.from_bytes(digest[:6]) / 2**48
 
 
 def _symbolic_reward() -> Reward:
     checker = SymbolicChecker()
 
-    def expression(gold: str) -> str:
-        return [gold, *(box.content for box in math_answers.boxes(gold))][-1]
-
     def can_read(gold: str) -> bool:
         if math_answers.read_gold(gold):
             return True
-        return not PROSE.search(expression(gold)) and checker.can_read(expression(gold))
+        result = math_answers.marked_gold(gold)
+        is_prose = len(result) > math_answers.LONGEST_GOLD or PROSE.search(result)
+        return not is_prose and checker.can_read(result)
 
     def score(task: Task, response: str) -> float:
         gold = math_answers.read_gold(task.answer)
@@ -133,7 +148,7 @@ def _symbolic_reward() -> Reward:
         text = math_answers.visible_text(response)
         claims = {box.content for box in math_answers.boxes(text)}
         claims = claims or set(STATED_EXPRESSION.findall(text))
-        wanted = str(gold) if gold else expression(task.answer)
+        wanted = str(gold) if gold else math_answers.marked_gold(task.answer)
         return float(0 < len(claims) <= 4 and all(checker.equal(wanted, c) for c in claims))
 
     return Reward("math_verify", score, can_read)
@@ -155,9 +170,12 @@ def _code_reward(name: str, sandbox: Sandbox) -> Reward:
         share = passed / total if name == "code_partial" else float(passed == total)
         return Checked(share, f"{passed} of {total} tests passed. {failure}".strip())
 
-    return Reward(
-        name, score, check_task=suite_of, workers=sandbox.workers, sandbox=sandbox.settings
-    )
+    check = functools.partial(check_suites, sandbox)
+    return Reward(name, score, check_tasks=check, workers=sandbox.workers, sandbox=sandbox.settings)
+
+
+def configured_reward(config: ConfigDict) -> Reward:
+    return replace(load_reward(config.reward, config.sandbox), timeout=config.reward_timeout)
 
 
 def load_reward(name: str, sandbox: ConfigDict | None = None) -> Reward:
@@ -178,6 +196,6 @@ def load_reward(name: str, sandbox: ConfigDict | None = None) -> Reward:
 
 
 @functools.cache
-def _loaded_once(name: str, sandbox: FrozenConfigDict | None) -> Reward:
+def _loaded_once(name: str, sandbox: FrozenConfigDict | None, timeout: float) -> Reward:
     """On another host."""
-    return load_reward(name, sandbox)
+    return replace(load_reward(name, sandbox), timeout=timeout)

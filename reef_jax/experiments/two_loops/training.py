@@ -12,6 +12,7 @@ from reef_jax.agent.harness import read_harness
 from reef_jax.assembly.models import make_learner
 from reef_jax.assembly.parts import Parts
 from reef_jax.checkpoints.training import Checkpoints
+from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Metrics
 from reef_jax.experiments.two_loops.arm import Arm
 from reef_jax.experiments.two_loops.meter import Meter, MeteredEndpoint
@@ -52,7 +53,12 @@ def take_turn(arm: Arm, until: int) -> None:
         meter.read()
         while has_room():
             cursor, step = arm.trained.get("cursor", 0), arm.trained["step"] + 1
-            state, gathered, metrics = take_step(recipe, learner, state, cursor)
+            try:
+                state, gathered, metrics = take_step(recipe, learner, state, cursor)
+            except (RunError, UserError):  # SIGTERM, or a broken verifier, costs no finished step.
+                if step - 1 > (saves.latest_step() or 0):
+                    save_training(saves, step - 1, state, recipe, arm.trained)
+                raise
             streak = non_finite_streak(streak, metrics, step, config.optimizer.max_skipped)
             rollouts = (gathered.cursor - cursor) * (group if config.recipe == "grpo" else 1)
             if is_last := not has_room(steps=1, rollouts=rollouts):

@@ -2,25 +2,38 @@
 
 The solution gets arguments and returns Python literals. The tests compare those on their own side,
 and alone report. So exiting, printing, an always-equal object and reading the caller gain nothing.
+Any other object stays with the solution, and the tests get a handle that equals only itself.
 """
 
 import json
+import logging
 import socket
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from reef_jax.core.errors import RunError
+from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.records import Task
 from reef_jax.sandbox import bubblewrap
 from reef_jax.sandbox.processes import Outcome, Sandbox, scratch_folder
-from reef_jax.tasks.code.suites import Suite, parsed
+from reef_jax.tasks.code.suites import Suite, parsed, suite_of
+
+logger = logging.getLogger(__name__)
 
 WIRE = """
-import ast, json, socket, sys
-channel = socket.socket(fileno=int(sys.argv[1])).makefile("rw", encoding="utf-8")
+import ast, json, operator, socket, sys
 given = json.load(sys.stdin)
-class Floats(ast.NodeTransformer):
+if sys.argv[1:]:
+    channel = socket.socket(fileno=int(sys.argv[1])).makefile("rw", encoding="utf-8")
+class Number(int):
+    def __repr__(self):
+        return f"handle({int(self)})"
+class Literals(ast.NodeTransformer):
     def visit_Name(self, node):
         return ast.Constant(float(node.id)) if node.id in ("inf", "nan") else node
+    def visit_Call(self, node):
+        is_handle = getattr(node.func, "id", "") == "handle"
+        return ast.Constant(object_at(int(node.args[0].value))) if is_handle else node
 def plain(value):
     if isinstance(value, dict):
         return {plain(key): plain(item) for key, item in value.items()}
@@ -28,17 +41,25 @@ def plain(value):
         if isinstance(value, kind):
             return kind(map(plain, value))
     if type(value) not in (type(None), bool, int, float, complex, str, bytes):
-        raise TypeError(f"{type(value).__name__} is not plain data")
+        return Number(number_of(value))
     return value
 def send(*message):
     print(ascii(plain(message)), file=channel, flush=True)
 def receive():
     if not (line := channel.readline(1 << 22)):
         raise EOFError("the program ended, or ran out of time or memory")
-    return ast.literal_eval(Floats().visit(ast.parse(line, mode="eval")))
+    return ast.literal_eval(Literals().visit(ast.parse(line, mode="eval")))
 """
 SOLVER = f"""{WIRE}
-space, failure = {{"__name__": "solution"}}, None
+space, failure, held = {{"__name__": "solution"}}, None, {{}}
+object_at = held.__getitem__
+def number_of(value):
+    held[id(value)] = value
+    return id(value)
+USES = {{
+    ".get": getattr, ".set": setattr, ".item": operator.getitem, ".bool": bool, ".len": len,
+    ".iter": iter, ".next": next, ".str": str, ".call": lambda f, /, *a, **k: f(*a, **k),
+}}
 try:
     exec(compile(given, "solution.py", "exec"), space)
 except Exception as error:
@@ -46,50 +67,117 @@ except Exception as error:
 while True:
     name, arguments, keywords = receive()
     try:
-        if failure or name not in space:
+        if failure or not (name in USES or name in space):
             raise failure or NameError(f"{{name}} is not defined")
-        send(True, space[name](*arguments, **keywords))
+        send(True, (USES if name in USES else space)[name](*arguments, **keywords))
     except Exception as error:
         send(False, f"{{type(error).__name__}}: {{error}}")
 """
-TESTER = f"""{WIRE}
-report, sys.stdout = sys.stdout, sys.stderr
+CALLER = f"""{WIRE}
+report, sys.stdout, handles = sys.stdout, sys.stderr, {{}}
 class Failed(BaseException):
     pass  # A test that expects an exception must not take a dead solution for one.
-def remote(name):
-    def call(*arguments, **keywords):
-        global last
-        last = name + "(" + ", ".join(map(repr, arguments))[:200] + ")"
-        try:
-            send(name, arguments, keywords)
-            has_returned, value = receive()
-        except Exception as error:
-            last += " failed: " + str(error)[:200]
-            raise Failed from None
-        last += (" returned " + repr(value) if has_returned else " raised " + str(value))[:200]
-        if not has_returned:
-            kind = getattr(__builtins__, str(value).partition(":")[0], None)
-            raise kind() if isinstance(kind, type) and issubclass(kind, Exception) else Failed
-        return value
-    return call
-space = {{"__name__": "tests"}}
-exec(given["setup"], space)
-space.update((name, remote(name)) for name in given["functions"])
-print("null", file=report)
-for test in given["tests"]:
+class Unsendable(BaseException):
+    pass
+def use(name):
+    return lambda self, /, *arguments, **keywords: ask(name, (self, *arguments), keywords)
+class Handle:
+    __getattr__, __setattr__, __getitem__ = use(".get"), use(".set"), use(".item")
+    __bool__, __len__, __iter__, __next__ = use(".bool"), use(".len"), use(".iter"), use(".next")
+    __call__, __str__ = use(".call"), use(".str")
+    def __repr__(self):
+        return "<an object>"
+def object_at(number):
+    if number not in handles:
+        handles[number] = Handle()
+        vars(handles[number])["#"] = number
+    return handles[number]
+def number_of(value):
+    if type(value) is not Handle:
+        raise Unsendable(f"it passes a {{type(value).__name__}}, which is not plain data")
+    return vars(value)["#"]
+def prepare(suite):
+    calls = {{n: lambda *a, _n=n, **k: ask(_n, a, k) for n in suite["functions"]}}
+    space = {{"__name__": "tests", **calls}}
+    exec(suite["setup"], space)
+    space.update(calls)  # HumanEval's setup holds the head of the function.
+    return space
+"""
+TESTER = f"""{CALLER}
+def ask(name, arguments, keywords):
+    global last
+    last = name + "(" + ", ".join(map(repr, arguments))[:200] + ")"
+    try:
+        send(name, arguments, keywords)
+        has_returned, value = receive()
+    except Exception as error:
+        last += " failed: " + str(error)[:200]
+        raise Failed from None
+    value = value if has_returned or type(value) is str else ""
+    last += (" returned " + repr(value) if has_returned else " raised " + value)[:200]
+    if not has_returned:
+        kind = getattr(__builtins__, value.partition(":")[0], None)
+        raise kind() if isinstance(kind, type) and issubclass(kind, Exception) else Failed
+    return value
+def attempt(work, *arguments):
+    global last
     last = ""
     try:
-        exec(test, space)
-        print("true", file=report)
+        return work(*arguments), True
     except BaseException as error:
-        print(json.dumps([last or repr(error), not last]), file=report)
+        is_blameless = not last or isinstance(error, Unsendable)
+        return None, [repr(error) if is_blameless else last, is_blameless]
+space, ready = attempt(prepare, given)
+print("null", file=report)
+for test in given["tests"]:
+    print(json.dumps(attempt(exec, test, space)[1] if space else ready), file=report)
 """
+# Runs each task's setup and tests up to their first call, with no solution.
+REHEARSAL = f"""{CALLER}
+def ask(name, arguments, keywords):
+    plain((arguments, keywords))
+    raise Failed
+for number, suite in enumerate(given):
+    print(number, file=report, flush=True)
+    space = None
+    for test in [None, *suite["tests"]]:
+        try:
+            space = prepare(suite) if test is None else exec(test, space) or space
+        except Failed:
+            if space is None:
+                break
+        except BaseException as error:
+            sys.exit(f"{{type(error).__name__}}: {{error}}")
+print("done", file=report)
+"""
+REHEARSED_TOGETHER = 1000
 
 
 class Tested(NamedTuple):
     passed: int
     total: int
     first_failure: str = ""  # The call and its result, never what was expected.
+
+
+def check_suites(sandbox: Sandbox, tasks: Sequence[Task]) -> None:
+    """Refuses a task whose tests would fail whatever the solution."""
+    argv = [str(bubblewrap.interpreter()), "-c", REHEARSAL]
+    for start in range(0, len(tasks), REHEARSED_TOGETHER):
+        part = tasks[start : start + REHEARSED_TOGETHER]
+        with scratch_folder() as empty:
+            stdin = json.dumps([vars(suite_of(task)) for task in part])
+            outcome = sandbox.run(argv, empty, stdin=stdin)
+        reached = outcome.output.split()[-1:]
+        # Slow or huge tests may pass a limit together that each of them keeps.
+        if reached != ["done"] and not outcome.limit:
+            cause = outcome.errors.strip().rpartition("\n")[2][:300]
+            if not reached:
+                logger.warning("The tests could not be checked in advance: %s", cause)
+                continue
+            raise UserError(
+                f"{part[int(reached[0])].origin}: its tests fail before the solution has any say "
+                f"({cause}). Mend or remove the task; a package needs sandbox.packages."
+            )
 
 
 def run_tests(sandbox: Sandbox, suite: Suite, program: str) -> Tested:

@@ -3,8 +3,10 @@
 import ast
 import builtins
 import re
+import sys
+import textwrap
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +28,22 @@ class Suite:
         """The last block that defines a tested function, or the last block, or the whole reply."""
         blocks = BLOCK.findall(reply) or [reply]
         defining = [b for b in blocks if any(re.search(rf"\bdef {f}\b", b) for f in self.functions)]
-        return f"{self.preamble}\n{(defining or blocks)[-1]}"
+        code = (defining or blocks)[-1]
+        # A function's body may have lost the indent of its first line, or of all its lines.
+        forms = (
+            [code] if defining else [code, f"    {code.lstrip()}", textwrap.indent(code, "    ")]
+        )
+        programs = [f"{self.preamble}\n{form}" for form in forms]
+        return next(filter(_compiles, programs), programs[0])
+
+
+def _compiles(source: str) -> bool:
+    """Parsing alone would pass a `return` outside a function."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return bool(compile(source, "solution.py", "exec", dont_inherit=True))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
 
 
 def parsed(source: str) -> ast.Module | None:
@@ -51,7 +68,9 @@ def suite_of(task: Task) -> Suite:
             columns.get("setup"),
         ]
         shared = "\n".join(filter(None, setup))
-        suite = Suite(_functions(columns, tests, shared), tests, shared)
+        suite = _with_solutions_names(
+            task, Suite(_functions(columns, tests, shared), tests, shared)
+        )
     if not suite.tests or not suite.functions:
         raise UserError(
             f"{task.origin}: a programming task needs `tests`: a list of assert statements that "
@@ -60,6 +79,63 @@ def suite_of(task: Task) -> Suite:
     if broken := [code for code in (suite.setup, *suite.tests) if not parsed(code)]:
         raise UserError(f"{task.origin}: this test is not Python: {broken[0]!r:.80}.")
     return suite
+
+
+def _with_solutions_names(task: Task, suite: Suite) -> Suite:
+    """MBPP's tests use the classes and the imports of its reference solution.
+
+    The tests import for themselves, since a solution's `math.isclose` could say anything.
+    """
+    nodes = _nodes(suite.setup, *suite.tests)
+    used = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+    missing = used - _bound(nodes) - set(suite.functions) - set(dir(builtins))
+    if not (missing and suite.functions) or "*" in _bound(nodes):
+        return suite
+    reference = _reference(named(task.columns))
+    classes = [n for n in reference if isinstance(n, ast.ClassDef) and n.name in missing]
+    imports = [n for n in reference if isinstance(n, ast.Import | ast.ImportFrom)]
+    imports = [n for n in imports if _bound(ast.walk(n)) & (missing | {"*"})]
+    imported = _bound(part for node in imports for part in ast.walk(node))
+    missing -= {node.name for node in classes} | imported
+    if (unknown := missing - sys.stdlib_module_names) and "*" not in imported:
+        raise UserError(
+            f"{task.origin}: its tests use {', '.join(sorted(unknown))}, which nothing defines. "
+            "Define or import that in `setup`."
+        )
+    modules = (f"import {name}" for name in sorted(missing - unknown))
+    # The question never mentions them. One with no method but __init__ gives nothing away.
+    records = [
+        c for c in classes if {getattr(n, "name", "__init__") for n in c.body} == {"__init__"}
+    ]
+    return Suite(
+        (*suite.functions, *(node.name for node in classes)),
+        suite.tests,
+        "\n".join([*map(ast.unparse, imports), *modules, suite.setup]),
+        "\n".join(ast.unparse(node) for node in records if not node.bases + node.decorator_list),
+    )
+
+
+def _nodes(*sources: str) -> list[ast.AST]:
+    return [node for source in sources if (tree := parsed(source)) for node in ast.walk(tree)]
+
+
+def _bound(nodes: Iterable[ast.AST]) -> set[str]:
+    """The names that these nodes define, in any scope."""
+    names = set()
+    for node in nodes:
+        match node:
+            case ast.alias():
+                names.add(node.asname or node.name.partition(".")[0])
+            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
+                names.add(name)
+            case _ if name := getattr(node, "name", ""):  # A function, a class, an exception.
+                names.add(name)
+    return names
+
+
+def _reference(columns: Mapping[str, Any]) -> list[ast.stmt]:
+    tree = parsed(code) if isinstance(code := columns.get("code"), str) else None
+    return tree.body if tree else []
 
 
 def _lines(task: Task, name: str) -> tuple[str, ...]:
@@ -83,20 +159,20 @@ def _statements(text: str) -> list[str]:
 def _functions(columns: Mapping[str, Any], tests: tuple[str, ...], setup: str) -> tuple[str, ...]:
     if name := columns.get("entry_point"):
         return (name,)
-    nodes = [node for code in (setup, *tests) if (tree := parsed(code)) for node in ast.walk(tree)]
+    nodes = _nodes(setup, *tests)
     calls = (node.func for node in nodes if isinstance(node, ast.Call))
     called = dict.fromkeys(call.id for call in calls if isinstance(call, ast.Name))
     if reference := definitions(columns):  # Some of MBPP's functions have a built-in's name.
-        return tuple(name for name in called if name in reference)
-    own = {n.asname or n.name for n in nodes if isinstance(n, ast.alias)}
-    own |= {n.name for n in nodes if isinstance(n, ast.FunctionDef | ast.ClassDef)}
-    return tuple(name for name in called if name not in own and not hasattr(builtins, name))
+        names = [name for name in called if name in reference]
+    else:
+        own = _bound(nodes)
+        names = [name for name in called if name not in own and not hasattr(builtins, name)]
+    return tuple(names)
 
 
 def definitions(columns: Mapping[str, Any]) -> dict[str, str]:
     """The signatures in MBPP's reference solution, by name."""
-    tree = parsed(code) if isinstance(code := columns.get("code"), str) else None
-    functions = [node for node in (tree.body if tree else ()) if isinstance(node, ast.FunctionDef)]
+    functions = [node for node in _reference(columns) if isinstance(node, ast.FunctionDef)]
     return {each.name: f"{each.name}({ast.unparse(each.args)})" for each in functions}
 
 

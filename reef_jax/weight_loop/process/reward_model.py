@@ -68,7 +68,7 @@ class RewardModel:
 
     def _sample(self, solution: Solution, labels: Sequence[bool] = ()) -> Sample:
         """A step is read at the position after its line break, which has seen it and no more."""
-        prompt = self.chat.encode_text(f"{solution.task.question}\n")
+        prompt = self.chat.encode_text(f"{solution.task.question.strip()}\n")
         lines = [self.chat.encode_plain(f"{step}\n") for step in solution.steps]
         tokens = (*(token for line in lines for token in line), 0)
         mask, targets = np.zeros(len(tokens), bool), np.zeros(len(tokens))

@@ -1,6 +1,5 @@
 """Step scorers that train nothing: a program, or the frozen base model as a judge."""
 
-import math
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -11,10 +10,13 @@ from ml_collections import ConfigDict
 
 from reef_jax.core import user_code
 from reef_jax.core.endpoint import ChatRequest, Endpoint
-from reef_jax.core.errors import ContextError, UserError
+from reef_jax.core.errors import ContextError, RunError, UserError
+from reef_jax.core.preemption import PreemptedError
 from reef_jax.core.records import Task
+from reef_jax.core.user_calls import Caller, CallTimeoutError
 from reef_jax.judging.labels import LabelJudge, Wording
 from reef_jax.judging.votes import majority_vote, read_vote
+from reef_jax.tasks.rewards import is_score
 from reef_jax.weight_loop.process.steps import Solution, StepScorer
 
 NUMBER = r"(\d{1,18}(?:\.\d{1,9})?)"
@@ -62,12 +64,22 @@ def _regrouped(solutions: Sequence[Solution], flat: Sequence[Any]) -> list[list[
     return [[next(remaining) for _ in solution.steps] for solution in solutions]
 
 
-def by_program(name: str, function: Callable[[Task, Sequence[str]], Any]) -> StepScorer:
+def by_program(
+    name: str, function: Callable[[Task, Sequence[str]], Any], timeout: float = 600.0
+) -> StepScorer:
+    call = Caller(function)
+
     def one(task: Task, steps: Sequence[str]) -> float | None:
         try:
-            score = function(task, list(steps))
-            if score is not None and not math.isfinite(score):
+            score = call(task, list(steps), seconds=timeout)
+            if score is not None and not is_score(score):
                 raise ValueError(f"it returned {score}")
+        except PreemptedError:
+            raise
+        except CallTimeoutError as error:
+            raise RunError(
+                f"process.scorer={name} passed reward_timeout={timeout:g} seconds on {task.origin}."
+            ) from error
         except Exception as error:
             cause = user_code.describe_failure(error)
             raise UserError(f"process.scorer={name} failed on {task.origin}: {cause}") from error
@@ -77,7 +89,7 @@ def by_program(name: str, function: Callable[[Task, Sequence[str]], Any]) -> Ste
 
 
 def as_case(solution: Solution) -> str:
-    return f"Problem: {solution.task.question} Steps: {' | '.join(solution.steps)}"
+    return f"Problem: {solution.task.question.strip()} Steps: {' | '.join(solution.steps)}"
 
 
 def by_labels(judge: LabelJudge) -> StepScorer:
