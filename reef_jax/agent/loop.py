@@ -15,7 +15,7 @@ from reef_jax.agent.toolbox import Toolbox
 from reef_jax.agent.tools import Tool
 from reef_jax.agent.transcript import Transcript
 from reef_jax.core.endpoint import Endpoint, Json
-from reef_jax.core.records import Checked, Message
+from reef_jax.core.records import Checked, Message, with_system_prompt
 from reef_jax.core.tool_format import arguments_of, as_plain_chat
 from reef_jax.sandbox.processes import Sandbox
 
@@ -55,7 +55,7 @@ class ToolAgent:
         transcript = Transcript(
             self.config, harness.preferences, self.endpoint, tools, seed, deadline, log
         )
-        for opening in (*self._system(tools), *messages):
+        for opening in with_system_prompt(messages, self._system_prompt(tools)):
             transcript.add(opening)
         given = len(transcript.messages)
         try:
@@ -71,13 +71,14 @@ class ToolAgent:
         log({"event": "end", **episode.summary(), **errors})
         return episode
 
-    def opening(self) -> tuple[list[Json], list[Json]]:
+    def opening(self) -> tuple[list[Message], list[Json]]:
         """The system messages and the tool schemas that an episode with a verifier is given."""
         sandbox = Sandbox(self.config.sandbox)
         toolbox = Toolbox(self.harness, sandbox, Path(), 0.0, lambda answer: Checked(None))
         tools = toolbox.tools(self.config.agent.tools)
         is_text = self.config.agent.tool_format == "text"
-        return self._system(tools), [] if is_text else [tool.schema() for tool in tools.values()]
+        system = with_system_prompt([], self._system_prompt(tools))
+        return system, [] if is_text else [tool.schema() for tool in tools.values()]
 
     def _drive(self, transcript: Transcript) -> Ending:
         is_text, tools = self.config.agent.tool_format == "text", transcript.tools
@@ -98,7 +99,7 @@ class ToolAgent:
                 repeats = sum(1 for _ in itertools.takewhile(made[-1].__eq__, reversed(made)))
                 transcript.call(call, REMINDER.format(repeats) * (repeats in REMIND_AT))
 
-    def _system(self, tools: Mapping[str, Tool]) -> list[Json]:
+    def _system_prompt(self, tools: Mapping[str, Tool]) -> str:
         settings, skills = self.config.agent, self.harness.skills.values()
         catalog = [CATALOG, *(f"- {skill.name}: {skill.description}" for skill in skills)]
         parts = [
@@ -108,5 +109,4 @@ class ToolAgent:
             "\n".join(catalog) if "read_skill" in tools else "",
             *(skill.body for skill in skills if settings.inline_skills),
         ]
-        content = "\n\n".join(filter(None, parts))
-        return [{"role": "system", "content": content}] if content else []
+        return "\n\n".join(filter(None, parts))

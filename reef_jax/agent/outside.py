@@ -59,8 +59,9 @@ class OutsideAgent:
     ) -> Episode:
         """Its standard output is its answer. It gets neither the seed nor the verifier."""
         settings, endpoint = self.config.agent, self.config.endpoint
-        prompt, key = messages[-1]["content"], read_key(endpoint.key_variable)
-        log({"event": "message", **messages[-1]})
+        prompt = "\n\n".join(message["content"] for message in messages)  # It takes one text.
+        key = read_key(endpoint.key_variable)
+        log({"event": "message", "role": "user", "content": prompt})
         with scratch_folder() as root:
             renamed = {"rules.md": settings.rules_file}
             write_folder(root, {renamed.get(p, p): text for p, text in self.harness.files.items()})

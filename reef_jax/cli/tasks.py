@@ -38,7 +38,8 @@ def tasks(options: argparse.Namespace) -> None:
     )
     load_reward(options.reward).check_golds(found)
     for task in found:
-        print(json.dumps({"question": task.question, "answer": task.answer}))
+        history = {"history": task.history} if task.history else {}
+        print(json.dumps({**history, "question": task.question, "answer": task.answer}))
 
 
 def verify(options: argparse.Namespace) -> None:

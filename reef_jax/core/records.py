@@ -1,5 +1,6 @@
 """What passes between tasks, the sampler and the learner. All of it stays on the host."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -13,15 +14,36 @@ Alternatives = Sequence[tuple[int, float]]  # One position's (token, log-prob), 
 
 @dataclass(frozen=True)
 class Task:
-    """A question and its gold answer. `task["name"]` reads either, or any other column."""
+    """A question and its gold answer. `task["name"]` reads either, or any column of its row."""
 
     question: str
     answer: str = ""
     columns: Mapping[str, Any] = field(default_factory=dict, hash=False)
     origin: str = field(default="", compare=False)  # Where it was read, for error messages.
+    history: Sequence[Message] = field(default=(), hash=False)  # What precedes the question.
+    read_from: Sequence[str] = field(default=(), compare=False)  # The columns of those three.
 
     def __getitem__(self, name: str) -> Any:
         return {**self.columns, "question": self.question, "answer": self.answer}[name]
+
+    @property
+    def identity(self) -> bytes:
+        """The same for one question, whatever its letter case and spacing."""
+        return hashlib.sha256(" ".join(self.question.casefold().split()).encode()).digest()
+
+    def messages(self, system_prompt: str = "") -> list[Message]:
+        """What the model is shown. A system message of the task's own follows `system_prompt`."""
+        turns = [*self.history, {"role": "user", "content": self.question.strip()}]
+        return with_system_prompt(turns, system_prompt)
+
+
+def with_system_prompt(messages: Sequence[Message], text: str) -> list[Message]:
+    """Many chat templates take only one system message, so two are joined."""
+    if not text:
+        return list(messages)
+    if messages and messages[0]["role"] == "system":
+        text, messages = f"{text}\n\n{messages[0]['content']}", messages[1:]
+    return [{"role": "system", "content": text}, *messages]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from reef_jax.agent.episodes import Agent, Episode
 from reef_jax.agent.harness import Harness, read_harness
+from reef_jax.core import preemption
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Checked, Task
@@ -63,13 +64,15 @@ class Runner:
         try:
             return self.grader(task, episode, workspace)
         except (RunError, UserError) as error:
+            preemption.check()
             logger.warning("An episode is left unscored: %s", error)
             return None, ""
 
     def _run(self, grade: Grade, job: Job) -> Trace:
         task, agent = job.task, self.agent_for(read_harness(job.tree))
-        messages = [{"role": "user", "content": agent.harness.expand(task.question)}]
-        seed = seed_for(self.config.seed, Stream.EPISODE, task.question, job.draw)
+        question = task.question.strip()
+        messages = [*task.history, {"role": "user", "content": agent.harness.expand(question)}]
+        seed = seed_for(self.config.seed, Stream.EPISODE, question, job.draw)
         verifier = None if task.columns.get("checker") else functools.partial(self._verify, task)
         for _ in range(2):
             with scratch_folder() as workspace:
@@ -79,14 +82,16 @@ class Runner:
                         messages, workspace, seed=seed, log=lambda event: None, verifier=verifier
                     )
                 except _ScorerError as error:
+                    preemption.check()
                     raise RunError(str(error)) from error
                 except (OSError, RunError) as error:
+                    preemption.check()  # Or a request to stop would be stored as a fault.
                     fault = str(error)
                     continue
                 score, feedback = grade(task, episode, workspace)
             seen: Json = episode.summary() | {"messages": episode.messages, "task": task}
-            return Trace(task.question, score=score, feedback=feedback, **seen)
-        return Trace(task.question, "", None, fault, end_reason="fault")
+            return Trace(question, score=score, feedback=feedback, **seen)
+        return Trace(question, "", None, fault, end_reason="fault")
 
     def _verify(self, task: Task, answer: str) -> Checked:
         try:

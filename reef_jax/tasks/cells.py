@@ -1,12 +1,14 @@
 """Reads a row's other columns, whether they came from JSON or from a table's text."""
 
 import ast
+import functools
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 
+@functools.lru_cache(maxsize=1024)  # Each row asks for the same few.
 def plain_name(name: Any) -> str:
     return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
 

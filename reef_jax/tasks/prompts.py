@@ -10,8 +10,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from reef_jax.core.chat import Chat
-from reef_jax.core.errors import UserError
-from reef_jax.core.records import Message, Prompt, Task
+from reef_jax.core.errors import ContextError, UserError
+from reef_jax.core.records import Message, Prompt, Task, with_system_prompt
 from reef_jax.core.seeds import Stream
 
 logger = logging.getLogger(__name__)
@@ -20,8 +20,7 @@ T = TypeVar("T")
 
 
 def conversation(question: str, system_prompt: str) -> list[Message]:
-    system = [{"role": "system", "content": system_prompt}] if system_prompt else []
-    return [*system, {"role": "user", "content": question}]
+    return with_system_prompt([{"role": "user", "content": question}], system_prompt)
 
 
 @dataclass(frozen=True)
@@ -48,24 +47,22 @@ def render_prompts(
     """A prompt over the limit is refused, or skipped and counted. It is never cut."""
 
     def render(task: Task) -> Prompt:
-        ids = chat.encode(conversation(task.question, data.system_prompt))
+        ids = chat.encode(task.messages(data.system_prompt), max_tokens=data.max_prompt_tokens)
         return Prompt(task, ids, chat.opens_reasoning(ids))
 
     kept = []
     for task in tasks:
-        ids = render(task).ids
-        if len(ids) <= data.max_prompt_tokens:
-            try:
-                check(ids)
-            except UserError as error:
-                raise UserError(f"{task.origin}: {error}") from error
+        try:
+            check(render(task).ids)
             kept.append(task)
-        elif not data.skip_long_prompts:
-            raise UserError(
-                f"{task.origin}: the prompt has {len(ids)} tokens, more than "
-                f"data.max_prompt_tokens={data.max_prompt_tokens}. Raise that limit, or set "
-                "data.skip_long_prompts=true."
-            )
+        except ContextError as error:
+            if not data.skip_long_prompts:
+                raise UserError(
+                    f"{task.origin}: {str(error).lower()} Raise data.max_prompt_tokens, or set "
+                    "data.skip_long_prompts=true."
+                ) from error
+        except UserError as error:
+            raise UserError(f"{task.origin}: {error}") from error
     if tasks and not kept:
         raise UserError(f"Every prompt is over data.max_prompt_tokens={data.max_prompt_tokens}.")
     if skipped := len(tasks) - len(kept):

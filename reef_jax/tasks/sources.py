@@ -1,4 +1,4 @@
-"""Reads tasks from a generator, a file, a data set folder or the Hugging Face hub.
+"""Reads tasks from a generator, a benchmark, a file, a data set folder or the Hugging Face hub.
 
 `datasets` reads hub ids, folders and Parquet. Text files are parsed here, because its readers guess
 at types and cannot say on which line a file went wrong.
@@ -14,8 +14,8 @@ from typing import Any
 
 from reef_jax.core.errors import UserError, suggestion
 from reef_jax.core.records import Task
-from reef_jax.core.text_files import read_json_objects, read_text
-from reef_jax.tasks import lookups, word_problems
+from reef_jax.core.text_files import read_json_objects, read_text, uncompressed_suffix
+from reef_jax.tasks import lookups, svamp, word_problems
 from reef_jax.tasks.cells import plain_name
 from reef_jax.tasks.code import generated as code_problems
 from reef_jax.tasks.columns import Columns, Row
@@ -31,6 +31,7 @@ GENERATORS: dict[str, Callable[[str, int], list[Task]]] = {
     lookups.NAME: lookups.generate,
     code_problems.NAME: code_problems.generate,
 }
+BENCHMARKS = {"svamp": svamp.svamp, "mawps_asdiv": svamp.mawps_asdiv}
 
 
 @dataclass(frozen=True)
@@ -49,21 +50,27 @@ class Source:
         is_generator = self.name in GENERATORS
         return not is_generator and self.path.exists() and not self.path.is_dir()
 
+    @property
+    def has_one_split(self) -> bool:
+        """A file, or a folder that `Dataset.save_to_disk` wrote."""
+        return self.is_file or (self.path / "state.json").is_file()
+
 
 def read_tasks(source: Source, limit: int = 0) -> list[Task]:
     """The source's tasks in order; only the first `limit`, unless that is 0."""
     if source.name in GENERATORS:
         split = "train" if source.split == "train" else "eval"
         return GENERATORS[source.name](split, limit or GENERATED_TASKS)
+    if source.name in BENCHMARKS and not source.path.exists():
+        return BENCHMARKS[source.name](source.split)[: limit or None]
     rows = _file_rows(source) if source.is_file or source.name == "-" else _data_set_rows(source)
-    tasks = [task for origin, row in rows if (task := source.columns.task(origin, row))]
-    if not tasks:
+    if not (tasks := source.columns.tasks(rows)):
         raise UserError(f"{source.name} holds no tasks.")
     return tasks[: limit or None]
 
 
 def _file_rows(source: Source) -> Iterable[Row]:
-    path, suffix = source.name, source.path.suffix.lower()
+    path, suffix = source.name, uncompressed_suffix(source.name)
     if suffix == ".parquet":
         return _parquet_rows(path)
     if suffix in (".xlsx", ".xls", ".ods"):
@@ -114,20 +121,25 @@ def _parquet_rows(path: str) -> Iterable[Row]:
 
 
 def _data_set_rows(source: Source) -> Iterable[Row]:
-    name, path = source.name, source.path
+    name, path, known = source.name, source.path, [*BENCHMARKS, *GENERATORS]
     if name and path.is_dir():
         name = str(path.resolve())
-    elif path.suffix.lower() in SUFFIXES or not HUB_ID.fullmatch(name):
+    elif uncompressed_suffix(name) in SUFFIXES or not HUB_ID.fullmatch(name):
         raise UserError(
-            f"{name!r} is not a file, a folder, a hub id such as openai/gsm8k, or a generator "
-            f"({', '.join(GENERATORS)}).{suggestion(name, GENERATORS)}"
+            f"{name!r} is not a file, a folder, a hub id such as openai/gsm8k, or one of "
+            f"{', '.join(known)}.{suggestion(name, known)}"
         )
     datasets = _import_datasets()
     try:
-        subset = source.subset
-        if not subset and "main" in datasets.get_dataset_config_names(name):
-            subset = "main"  # GSM8K has two subsets and declares no default.
-        table = datasets.load_dataset(name, subset or None, split=source.split)
+        if source.has_one_split:
+            return _numbered(f"{source.name}, row", datasets.load_from_disk(name))
+        if (path / "dataset_dict.json").is_file():
+            table = datasets.load_from_disk(name)[source.split]
+        else:
+            subset = source.subset
+            if not subset and "main" in datasets.get_dataset_config_names(name):
+                subset = "main"  # GSM8K has two subsets and declares no default.
+            table = datasets.load_dataset(name, subset or None, split=source.split)
     except Exception as error:  # The hub's, the HTTP client's and the library's own types.
         raise UserError(
             f"Cannot load the {source.split} split of {source.name} ({type(error).__name__}: "

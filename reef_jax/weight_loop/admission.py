@@ -10,7 +10,6 @@ from reef_jax.core.records import Prompt, Task
 from reef_jax.core.releases import ReleaseWeights
 from reef_jax.judging.gate import Decision, Gate, TaskScores
 from reef_jax.store.scenarios import Scenario
-from reef_jax.tasks.prompts import conversation
 from reef_jax.tasks.rewards import Reward
 
 
@@ -55,7 +54,7 @@ class Admission:
         return scores
 
     def _requests(self, number: int, task: Task) -> list[ChatRequest]:
-        messages = conversation(task.question, self.config.data.system_prompt)
+        messages = task.messages(self.config.data.system_prompt)
         samples, temperature = self.config.eval.samples, self.config.eval.temperature
         seeds = range(number * samples, (number + 1) * samples)
         return [ChatRequest(messages, temperature=temperature, seed=seed) for seed in seeds]

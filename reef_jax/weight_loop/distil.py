@@ -24,7 +24,6 @@ from reef_jax.model.policy import Weights
 from reef_jax.sandbox.processes import scratch_folder
 from reef_jax.tasks.prompts import conversation, deal
 from reef_jax.tasks.rewards import Reward
-from reef_jax.tasks.splits import identity
 from reef_jax.weight_loop.recipe import Gathered, Recipe
 
 
@@ -54,7 +53,7 @@ def collect(agent: Agent, reward: Reward, tasks: Sequence[Task], config: ConfigD
         verifier = functools.partial(reward.check, Prompt(task, ()))
         seed = seed_for(config.seed, Stream.EPISODE, str(place))
         with scratch_folder() as workspace:
-            asked = [{"role": "user", "content": task.question}]
+            asked = task.messages()
             episode = agent.run(asked, workspace, seed=seed, log=events.append, verifier=verifier)
         events.append({"event": "score", "reward": verifier(episode.answer).score})
         return "".join(map(as_line, events))
@@ -74,12 +73,12 @@ def lessons(
     system, schemas = (
         student.opening() if student else (conversation("", config.data.system_prompt)[:-1], [])
     )
-    sealed, counts = set(map(identity, held_out)), Counter[str]()
+    sealed, counts = {task.identity for task in held_out}, Counter[str]()
     episodes, rewards = [], []
     for episode in logged:
         turns = without_skills(episode.messages)
         flaws = {
-            "held_out": identity(Task(episode.question)) in sealed,
+            "held_out": Task(episode.question).identity in sealed,
             "unscored": episode.reward is None,
             "unfinished": episode.end_reason != "answer",
             "wrong": (episode.reward or 0.0) < config.eval.pass_reward,

@@ -20,7 +20,6 @@ from reef_jax.learning.turns import join_turns
 from reef_jax.model.policy import Weights
 from reef_jax.sampling.local_endpoint import LocalEndpoint
 from reef_jax.sandbox.processes import scratch_folder
-from reef_jax.tasks.prompts import conversation
 from reef_jax.tasks.rewards import Reward
 from reef_jax.weight_loop.rollouts import Group
 
@@ -46,7 +45,7 @@ class EngineRollouts:
         settings: SamplingSettings,
         seed: tuple[int, ...],
     ) -> list[Group]:
-        one = self.holding(weights, settings.temperature).one
+        one = self.holding(weights, settings.temperature, settings.max_new_tokens).one
         # Twice the slots, so that they stay full while some episodes run their tools.
         pool = ThreadPoolExecutor(2 * self.config.server.slots, "rollout")
         with contextlib.ExitStack() as stack:
@@ -60,21 +59,26 @@ class EngineRollouts:
                 for prompt, group in zip(prompts, running, strict=True)
             ]
 
-    def holding(self, weights: Weights, temperature: float) -> "EngineRollouts":
-        config = with_overrides(self.config, {"sampling.temperature": temperature})
-        return dataclasses.replace(self, config=config, endpoint=self.endpoint.holding(weights))
+    def holding(self, weights: Weights, temperature: float, limit: int = 0) -> "EngineRollouts":
+        endpoint, own = self.endpoint.holding(weights), self.config.sampling.max_new_tokens
+        if limit not in (0, own):
+            defaults = dataclasses.replace(endpoint.defaults, max_new_tokens=limit)
+            endpoint = dataclasses.replace(endpoint, defaults=defaults)
+        changes = {"sampling.temperature": temperature, "sampling.max_new_tokens": limit or own}
+        config = with_overrides(self.config, changes)
+        return dataclasses.replace(self, config=config, endpoint=endpoint)
 
     def one(self, task: Task, place: tuple[int, ...]) -> Rollout:
         config, prompt = self.config, Prompt(task, ())
         seed = seed_for(config.seed, Stream.ROLLOUT, str(list(map(int, place))))
         if not config.rollout.agent:
-            messages = conversation(task.question, config.data.system_prompt)
+            messages = task.messages(config.data.system_prompt)
             request = ChatRequest(messages, temperature=config.sampling.temperature, seed=seed)
             reply = self.endpoint.submit(request).result()
             return _rollout([reply], reply.text, self.reward(prompt, reply.text))
         with scratch_folder() as workspace:
             episode = ToolAgent(config, self.endpoint, self.harness).run(
-                [{"role": "user", "content": task.question}],
+                task.messages(),
                 workspace,
                 seed=seed,
                 log=lambda event: None,
