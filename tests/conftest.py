@@ -119,5 +119,5 @@ def compiles():
 @pytest.fixture(scope="session")
 def data_dir():
     if not os.environ.get("REEF_DATA_DIR"):
-        pytest.skip("GSM8K is not in the repository: set REEF_DATA_DIR (docs/development.md)")
+        pytest.skip("The data is not in the repository: set REEF_DATA_DIR (docs/development.md)")
     return Path(os.environ["REEF_DATA_DIR"])

@@ -29,7 +29,7 @@ from reef_jax.model.weights import new_adapter
 from reef_jax.store.records import Records
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.scenarios import Scenarios
-from reef_jax.tasks.rewards import load_reward
+from reef_jax.tasks.rewards import configured_reward
 from reef_jax.tasks.splits import load_held_out
 from reef_jax.weight_loop.admission import Admission
 from reef_jax.weight_loop.lessons import OnlineTeacher
@@ -50,7 +50,7 @@ class LocalModel:
     def __init__(self, config: ConfigDict, run: RunDirectory) -> None:
         """Checks all that the config names. Nothing is loaded or compiled before `start`."""
         self._config, self._run = config, run
-        self._model = open_model(config, configured_lora(config))
+        self._model = open_model(config, configured_lora(config), run=run)
         self._policy = self._model.policy
         self.context = self._model.served_context
         judge, judges = config.judge, config.recipe == "openclaw"
@@ -60,7 +60,7 @@ class LocalModel:
             self._remote_judge = HttpEndpoint.from_config(judge, attempts=config.endpoint.attempts)
         self._admission = Admission(config, [], None, self.open_endpoint)
         if config.recipe in ONLINE_RECIPES and config.gate.policy not in NO_GATE:
-            reward, tasks = load_reward(config.reward, config.sandbox), load_held_out(config.data)
+            reward, tasks = configured_reward(config), load_held_out(config.data)
             reward.check_golds(tasks)
             self._model.prompts(tasks)
             self._admission = Admission(config, tasks, reward, self.open_endpoint)

@@ -69,7 +69,7 @@ class Model:
         return BaseModel(self.folder.name, self.folder.revision, self.tensors.content_hash(), size)
 
     def prompts(self, tasks: Sequence[Task]) -> Sequence[Prompt]:
-        limit = self.config.sampling.max_new_tokens
+        limit = max(self.config.sampling.max_new_tokens, self.config.eval.max_new_tokens)
         check = functools.partial(self.sampler.check_fit, max_new_tokens=limit)
         return render_prompts(tasks, self.chat, self.config.data, check)
 
@@ -106,12 +106,31 @@ def make_policy(
     return Policy(settings, min(usable_ids, architecture.vocabulary))
 
 
-def open_model(config: ConfigDict, lora: Lora | None, base: BaseModel | None = None) -> Model:
-    """The model that the config names, or else a release's `base`."""
-    name, revision = (base.name, base.revision) if base else (config.model.name, None)
+def find_for_run(config: ConfigDict, run: RunDirectory | None) -> ModelFolder:
+    """A run keeps to its first commit: a later one may have another template or other weights."""
+    name, asked = config.model.name, config.model.revision
+    revision = (run and run.revision_of(name, asked)) or asked or None
     folder = find_model(name, revision, weights=False)
+    if asked and folder.revision is None:
+        raise UserError(f"model.revision is for a hub id, but model.name={name} is a folder.")
+    if run:
+        run.keep_revision(name, asked, folder.revision)
+    return folder
+
+
+def open_model(
+    config: ConfigDict,
+    lora: Lora | None,
+    base: BaseModel | None = None,
+    *,
+    run: RunDirectory | None = None,
+) -> Model:
+    """The model that the config names, or else a release's `base`. `run` must be locked."""
+    folder = (
+        find_model(base.name, base.revision, weights=False) if base else find_for_run(config, run)
+    )
     architecture = read_architecture(folder.path)
-    chat = Chat(folder.path, thinking=config.data.thinking)
+    chat = Chat(folder.path, thinking=config.data.thinking, date=config.data.date)
     policy = make_policy(config, architecture, chat.vocabulary, lora)
     sampler = Sampler(policy, chat.end_ids, chat.decode, config.sampling.slots)
     return Model(config, folder, chat, sampler)
@@ -130,15 +149,22 @@ def make_learner(
     return Learner(config, policy, base, params, issue), params
 
 
+def open_frozen(config: ConfigDict, run: RunDirectory | None = None) -> tuple[Model, Weights]:
+    """The config's pretrained model, for sampling alone."""
+    prepare_runtime()
+    check_config(config)
+    model = open_model(config, None, run=run)
+    return model, model.load_base(model.policy.settings.dtype)
+
+
 def open_for_sampling(
     config: ConfigDict, workdir: str | None = None, release: str = "head"
 ) -> tuple[Model, Weights]:
     """The config's pretrained model, or with `workdir` one of that run's releases."""
+    if workdir is None:
+        return open_frozen(config)
     prepare_runtime()
     check_config(config)
-    if workdir is None:
-        model = open_model(config, None)
-        return model, model.load_base(model.policy.settings.dtype)
     directory = RunDirectory.existing(workdir)
     stored = directory.releases().find(release).weights
     model = open_model(config, stored.lora, stored.base)

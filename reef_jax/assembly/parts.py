@@ -23,9 +23,10 @@ from reef_jax.model.runtime import Issue, issue_here
 from reef_jax.model.weights import new_adapter
 from reef_jax.sampling.local_endpoint import LocalEndpoint
 from reef_jax.store.run_directory import RunDirectory
-from reef_jax.tasks.rewards import Reward, load_reward
-from reef_jax.tasks.splits import Splits, fingerprint, load_splits
+from reef_jax.tasks.rewards import Reward, configured_reward
+from reef_jax.tasks.splits import Splits, fingerprint, load_other_sets, load_splits
 from reef_jax.weight_loop.engine_rollouts import EngineRollouts
+from reef_jax.weight_loop.evaluation import Evaluator
 from reef_jax.weight_loop.rollouts import DrawGroups, Rollouts
 
 
@@ -43,15 +44,16 @@ class Parts:
     frozen: dict[str, FrozenModel] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.model = models.open_model(self.config, models.configured_lora(self.config))
+        lora = models.configured_lora(self.config)
+        self.model = models.open_model(self.config, lora, run=self.run)
 
     @functools.cached_property
     def reward(self) -> Reward:
-        return load_reward(self.config.reward, self.config.sandbox)
+        return configured_reward(self.config)
 
     @functools.cached_property
     def splits(self) -> Splits:
-        train, held_out = splits = load_splits(self.config.data)
+        train, held_out = splits = load_splits(self.config.data, self.run.recorded("data.eval"))
         self.reward.check_golds([*train, *held_out])
         self.inputs |= {"data.train": fingerprint(train), "data.eval": fingerprint(held_out)}
         return splits
@@ -60,6 +62,14 @@ class Parts:
     def prompts(self) -> tuple[Sequence[Prompt], Sequence[Prompt]]:
         """For training, and held out."""
         return self.model.prompts(self.splits.train), self.model.prompts(self.splits.held_out)
+
+    def evaluator(self, rollouts: DrawGroups) -> Evaluator:
+        others = {}
+        for label, tasks in load_other_sets(self.config.data).items():
+            self.reward.check_golds(tasks)
+            self.inputs[f"data.eval {label}"] = fingerprint(tasks)
+            others[label] = self.model.prompts(tasks)
+        return Evaluator(self.config, self.prompts[1], rollouts, others)
 
     @functools.cached_property
     def harness(self) -> Harness:
@@ -120,8 +130,8 @@ class Parts:
             return HttpEndpoint.from_config(settings, attempts=self.config.endpoint.attempts)
         identity, endpoint = self.identity, None
         if settings.model:
-            own = with_overrides(self.config, {"model.name": settings.model})
-            model, weights = models.open_for_sampling(own)
+            own = with_overrides(self.config, {"model.name": settings.model, "model.revision": ""})
+            model, weights = models.open_frozen(own, self.run)
             identity, endpoint = model.identity(), self._start(model, weights)
             self.inputs[f"{name}.model"] = identity.fingerprint
         endpoint = endpoint or self.engine

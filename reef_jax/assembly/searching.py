@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from reef_jax.agent.episodes import Agent
-from reef_jax.agent.harness import CODE_KINDS, Harness, read_harness
+from reef_jax.agent.harness import CODE_KINDS, Harness, load_harness
 from reef_jax.agent.loop import ToolAgent
 from reef_jax.agent.outside import OutsideAgent
 from reef_jax.assembly.agents import checked_harness, open_agent
@@ -34,9 +34,9 @@ from reef_jax.harness_loop.step import SearchTasks
 from reef_jax.sandbox.processes import Sandbox
 from reef_jax.store.files import write_json
 from reef_jax.store.run_directory import RunDirectory
-from reef_jax.store.trees import read_folder, store_tree
-from reef_jax.tasks.rewards import load_reward
-from reef_jax.tasks.splits import fingerprint, load_held_out, load_splits, set_aside
+from reef_jax.store.trees import store_tree
+from reef_jax.tasks.rewards import configured_reward
+from reef_jax.tasks.splits import eval_names, fingerprint, load_held_out, load_splits, set_aside
 
 logger = logging.getLogger(__name__)
 
@@ -57,13 +57,15 @@ class Frozen(NamedTuple):
 class Plan:
     """All of a search that needs no model, checked before one is loaded."""
 
-    def __init__(self, config: ConfigDict) -> None:
+    def __init__(self, config: ConfigDict, run: RunDirectory | None = None) -> None:
         check_search_config(config)
-        self.config, self._grader = (
-            config,
-            Grader(config, load_reward(config.reward, config.sandbox)),
-        )
-        splits = load_splits(config.data)
+        self.config, self._run = config, run
+        self._grader = Grader(config, configured_reward(config))
+        if len(eval_names(config.data)) > 1:
+            logger.warning(
+                "A search keeps every set of data.eval unseen, but scores only the first."
+            )
+        splits = load_splits(config.data, run.recorded("data.eval") if run else "")
         self.sealed = splits.held_out
         self.tasks = SearchTasks(*set_aside(splits.train, config.search.select_size))
         if not self.tasks.train:
@@ -74,7 +76,7 @@ class Plan:
         if _may_run_code(config):
             Sandbox(config.sandbox).check()
         for folder in config.meta_harness.baselines:
-            read_harness(read_folder(folder))
+            load_harness(folder)
         if config.meta_harness.steering:
             read_text(config.meta_harness.steering)
         if config.agent.command:
@@ -94,7 +96,8 @@ class Plan:
         if not settings.model:
             return None
         own = {"server.context": settings.context, "server.slots": settings.slots}
-        return _load(with_overrides(config, own | {"model.name": settings.model}), stack).endpoint
+        own |= {"model.name": settings.model, "model.revision": ""}
+        return _load(with_overrides(config, own), stack, self._run).endpoint
 
     def parts(self, proposer: Endpoint | None, policy: Endpoint) -> Parts:
         runner = Runner(self.config, functools.partial(_agent, self.config, policy), self._grader)
@@ -115,22 +118,24 @@ def _agent(config: ConfigDict, endpoint: Endpoint, harness: Harness) -> Agent:
     return ToolAgent(config, endpoint, harness)
 
 
-def open_policy(config: ConfigDict, stack: contextlib.ExitStack) -> Frozen:
+def open_policy(
+    config: ConfigDict, stack: contextlib.ExitStack, run: RunDirectory | None = None
+) -> Frozen:
     settings = config.endpoint
     if not settings.url:
-        return _load(config, stack)
+        return _load(config, stack, run)
     endpoint = HttpEndpoint.from_config(settings, attempts=settings.attempts)
     if config.agent.command:  # Its failures look like crashes, so every step would be a tie.
         endpoint.submit(ChatRequest([{"role": "user", "content": "Hello."}], max_tokens=1)).result()
     return Frozen(BaseModel(settings.model or "proxied", None, "", 0), endpoint, lambda: None)
 
 
-def _load(config: ConfigDict, stack: contextlib.ExitStack) -> Frozen:
-    from reef_jax.assembly.models import open_for_sampling, start_engine
+def _load(config: ConfigDict, stack: contextlib.ExitStack, run: RunDirectory | None) -> Frozen:
+    from reef_jax.assembly.models import open_frozen, start_engine
     from reef_jax.model.weights import hash_in_memory
 
     logger.info("Loading %s, and compiling. Later starts reuse the compiles.", config.model.name)
-    model, weights = open_for_sampling(config)
+    model, weights = open_frozen(config, run)
     endpoint = start_engine(model, weights, stack)
     return Frozen(model.identity(), endpoint, lambda: hash_in_memory(endpoint.held.weights))
 
@@ -140,10 +145,10 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> Json:
     check_search_config(config)
     with directory.lock(), contextlib.ExitStack() as stack:
         directory.check_resumable(config)
-        history, plan = directory.releases(), Plan(config)
+        history, plan = directory.releases(), Plan(config, directory)
         # On a restart the stored seed counts, whatever has become of harness.folder.
         seed = None if history.head() else checked_harness(config).files
-        policy = open_policy(config, stack)
+        policy = open_policy(config, stack, directory)
         parts = plan.parts(plan.open_proposer(stack), policy.endpoint)
         inputs = {
             "model.name": policy.identity.fingerprint,
@@ -169,7 +174,7 @@ def evaluate(config: ConfigDict, workdir: str | None = None, release: str = "hea
     if not config.data.eval_size:
         raise UserError("data.eval_size=0 turns evaluation off. Give it the number of tasks.")
     grader, tasks = (
-        Grader(config, load_reward(config.reward, config.sandbox)),
+        Grader(config, configured_reward(config)),
         load_held_out(config.data),
     )
     grader.check(tasks)

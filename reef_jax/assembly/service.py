@@ -56,8 +56,8 @@ def running_server(
     plan = None
     run.refresh()
     if config.recipe in HARNESS_RECIPES and not run.is_training_run():
-        plan = Plan(config)
-        texts = dict(checked_harness(config, texts).files)
+        plan = Plan(config, run)
+        texts = dict(checked_harness(config).files)
     if not config.endpoint.url:
         from reef_jax.assembly.local_model import LocalModel
         from reef_jax.model.runtime import prepare_runtime

@@ -16,8 +16,8 @@ from reef_jax.core.errors import RunError, UserError
 from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.weights import hash_in_memory
 from reef_jax.store.run_directory import RunDirectory
-from reef_jax.tasks.rewards import load_reward
-from reef_jax.tasks.splits import load_held_out
+from reef_jax.tasks.rewards import configured_reward
+from reef_jax.tasks.splits import load_held_out, load_other_sets
 from reef_jax.weight_loop.engine_rollouts import EngineRollouts
 from reef_jax.weight_loop.evaluation import Evaluation, Evaluator
 from reef_jax.weight_loop.rollouts import DrawGroups, Rollouts
@@ -31,8 +31,10 @@ def evaluate(config: ConfigDict, workdir: str | None = None, release: str = "hea
         )
     if not config.data.eval_size:
         raise UserError("data.eval_size=0 turns evaluation off. Give it the number of tasks.")
-    reward, tasks = load_reward(config.reward, config.sandbox), load_held_out(config.data)
-    reward.check_golds(tasks)
+    reward, tasks = configured_reward(config), load_held_out(config.data)
+    others = load_other_sets(config.data)
+    for each in (tasks, *others.values()):
+        reward.check_golds(each)
     model, weights = open_for_sampling(config, workdir, release)
     with contextlib.ExitStack() as stack:
         rollouts: DrawGroups = Rollouts(model.sampler, reward)
@@ -40,7 +42,8 @@ def evaluate(config: ConfigDict, workdir: str | None = None, release: str = "hea
             texts = released_files(workdir, release) or None if workdir else None
             harness = Harness() if config.recipe == "distil" else checked_harness(config, texts)
             rollouts = EngineRollouts(config, start_engine(model, weights, stack), reward, harness)
-        return Evaluator(config, model.prompts(tasks), rollouts)(weights)
+        other_sets = {label: model.prompts(each) for label, each in others.items()}
+        return Evaluator(config, model.prompts(tasks), rollouts, other_sets)(weights)
 
 
 def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Builds each weight recipe. A builder checks its inputs before it asks for any weights."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -48,10 +49,10 @@ class Built(NamedTuple):
 
 
 def _grpo(parts: Parts) -> Built:
-    config, (train, held_out) = parts.config, parts.prompts
+    config, train = parts.config, parts.prompts[0]
     if not config.process.scorer:
         rollouts = parts.rollouts()
-        return Built(Grpo(config, train, rollouts), Evaluator(config, held_out, rollouts))
+        return Built(Grpo(config, train, rollouts), parts.evaluator(rollouts))
     labelled, measured = load_labelled(config.prm.data, config.prm.eval_size)
     parts.note_input("prm.data", repr([(e.task.question, e.steps, e.labels) for e in labelled]))
     process = Process(config, _step_scorer(parts, labelled), parts.model.chat.decode)
@@ -59,7 +60,7 @@ def _grpo(parts: Parts) -> Built:
     recipe = ProcessRewards(
         config, train, rollouts, process, run=parts.run, training=labelled, held_out=measured
     )
-    return Built(recipe, Evaluator(config, held_out, rollouts))
+    return Built(recipe, parts.evaluator(rollouts))
 
 
 def _step_scorer(parts: Parts, labelled: Sequence[Labelled]) -> StepScorer:
@@ -71,9 +72,8 @@ def _step_scorer(parts: Parts, labelled: Sequence[Labelled]) -> StepScorer:
         learner = ScalarLearner(config, model.policy, parts.base, loss, rate)
         return RewardModel(config, model.chat, learner, learner.first)
     if name != "judge":
-        return scorers.by_program(
-            name, user_code.load_function("process.scorer", name, ("task", "steps"))
-        )
+        function = user_code.load_function("process.scorer", name, ("task", "steps"))
+        return scorers.by_program(name, function, config.reward_timeout)
     if config.judge.mode == "votes":
         return scorers.by_votes(parts.frozen_endpoint("judge"), config.judge)
     cases = [
@@ -96,12 +96,12 @@ def _step_scorer(parts: Parts, labelled: Sequence[Labelled]) -> StepScorer:
 
 
 def _sao(parts: Parts) -> Built:
-    config, (train, held_out), rollouts = parts.config, parts.prompts, parts.engine_rollouts()
+    config, train, rollouts = parts.config, parts.prompts[0], parts.engine_rollouts()
     recipe = Sao(
         config, train, rollouts, make_critic(config, parts.model.policy, parts.base, parts.issue)
     )
     parts.stack.callback(recipe.close)
-    return Built(recipe, Evaluator(config, held_out, rollouts))
+    return Built(recipe, parts.evaluator(rollouts))
 
 
 def _discover(parts: Parts) -> Built:
@@ -136,7 +136,9 @@ def _render(model: Model, task: Task) -> Prompt:
 
 
 def _distil(parts: Parts) -> Built:
-    config, logs, held_out = parts.config, parts.config.distil.logs, parts.prompts[1]
+    config, logs = parts.config, parts.config.distil.logs
+    # Before anything is recorded, since the held-out tasks are among the run's inputs.
+    evaluator = parts.evaluator(Rollouts(parts.model.sampler, parts.reward))
     if not logs:
         harness, logs = parts.harness, [str(parts.run.episodes_file)]
         parts.run.record(config, parts.inputs | {"model.name": parts.identity.fingerprint})
@@ -149,12 +151,13 @@ def _distil(parts: Parts) -> Built:
     logged = [episode for path in logs for episode in read_log(str(Path(path).expanduser()))]
     if config.distil.logs:
         parts.note_input("distil.logs", repr(logged))
-    student, bare = None, Rollouts(parts.model.sampler, parts.reward)
-    if config.rollout.agent:
-        student = ToolAgent(config, parts.engine, Harness())
-    recipe = distil.lessons(config, parts.model.chat, logged, parts.splits.held_out, student)
-    rollouts = EngineRollouts(config, parts.engine, parts.reward, Harness()) if student else bare
-    return Built(recipe, Evaluator(config, held_out, rollouts))
+    student = ToolAgent(config, parts.engine, Harness()) if config.rollout.agent else None
+    if student:
+        episodes = EngineRollouts(config, parts.engine, parts.reward, Harness())
+        evaluator = dataclasses.replace(evaluator, rollouts=episodes)
+    others = (prompt.task for prompts in evaluator.other_sets.values() for prompt in prompts)
+    held_out = [*parts.splits.held_out, *others]
+    return Built(distil.lessons(config, parts.model.chat, logged, held_out, student), evaluator)
 
 
 BUILDERS: dict[str, Callable[[Parts], Built]] = {

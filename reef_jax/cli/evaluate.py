@@ -35,10 +35,12 @@ def evaluate(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(report))
         return
-    print(f"{report['tasks']} tasks, {report['samples']} sample(s) each, with 95% intervals:")
-    for name, value in report.items():
-        if isinstance(value, float):
-            print(f"  {name:<11}{with_interval(report, name)}")
+    for label, own in {"": report, **report.get("other_sets", {})}.items():
+        counts = f"{own['tasks']} tasks, {own['samples']} sample(s) each"
+        print(f"{label}: " * bool(label) + f"{counts}, with 95% intervals:")
+        for name, value in own.items():
+            if isinstance(value, float):
+                print(f"  {name:<11}{with_interval(own, name)}")
 
 
 def _report(config: ConfigDict, workdir: str | None, release: str) -> dict[str, Any]:

@@ -11,14 +11,11 @@ from reef_jax.cli.evaluate import with_interval
 def lines_about(summary: dict[str, Any], workdir: str) -> Iterator[str]:
     if "list_rate_last_20" in summary:
         yield (_homework(summary))
+    elif "evals" in summary:
+        for label, own in summary["evals"].items():
+            yield from _scores({f"eval_{name}": value for name, value in own.items()} | own, label)
     elif summary["eval_size"]:
-        yield (f"On {summary['eval_size']} held-out tasks, with 95% intervals:")
-        yield (_before_and_after("Accuracy", "eval", summary))
-        if "anywhere_before" in summary:
-            yield (_before_and_after("Right number anywhere", "anywhere", summary))
-        if None not in (summary["reward_before"], summary["reward_after"]):
-            yield (_plain_change("Mean reward", "reward", summary))
-        yield (_plain_change("Share of replies cut off", "truncated", summary))
+        yield from _scores(summary)
     if "proposals" in summary:
         yield (_search(summary, workdir))
     if "best_score" in summary:
@@ -32,6 +29,18 @@ def lines_about(summary: dict[str, Any], workdir: str) -> Iterator[str]:
         yield (f"Episodes: {', '.join(f'{n} {fate}' for fate, n in counts.items())}.")
     yield (summary["audit"])
     yield (f"Curves: tensorboard --logdir {shlex.quote(os.path.join(workdir, 'tensorboard'))}")
+
+
+def _scores(summary: dict[str, Any], label: str = "") -> Iterator[str]:
+    yield f"On {summary['eval_size']} held-out tasks{label and ' of '}{label}, with 95% intervals:"
+    yield _before_and_after("Accuracy", "eval", summary)
+    if "anywhere_before" in summary:
+        yield _before_and_after("Right number anywhere", "anywhere", summary)
+    if None not in (summary["reward_before"], summary["reward_after"]):
+        yield _plain_change("Mean reward", "reward", summary)
+    yield _plain_change("Share of replies cut off", "truncated", summary)
+    if dropped := summary.get("eval_dropped"):
+        yield f"  {dropped} pair(s) of episodes lack a score, and are left out of all these."
 
 
 def _discovery(summary: dict[str, Any], workdir: str) -> str:

@@ -29,7 +29,7 @@ def folder_name(scenario: str) -> str:
 
 
 def scenario_names(root: Path) -> list[str]:
-    return sorted(_parse(path).scenario for path in root.glob(f"*/{FIRST_MANIFEST}"))
+    return sorted(read_release(path).scenario for path in root.glob(f"*/{FIRST_MANIFEST}"))
 
 
 class ReleaseHistory:
@@ -46,10 +46,10 @@ class ReleaseHistory:
 
     def all(self) -> list[Release]:
         """Oldest first."""
-        return list(map(_parse, sorted(self._folder.glob("[0-9]*.json"))))
+        return list(map(read_release, sorted(self._folder.glob("[0-9]*.json"))))
 
     def newest_first(self) -> Iterator[Release]:
-        return (_parse(self._manifest(number)) for number in reversed(range(self._count())))
+        return (read_release(self._manifest(number)) for number in reversed(range(self._count())))
 
     def newest(self) -> Release:
         """The head, or a release after it that is pending."""
@@ -70,7 +70,7 @@ class ReleaseHistory:
             return head
         number = "0" if name == "first" else name.partition("-")[0]
         if re.fullmatch("[0-9]{1,8}", number) and int(number) < count:
-            release = _parse(self._manifest(int(number)))
+            release = read_release(self._manifest(int(number)))
             if name in ("first", number, release.id):
                 return release
         raise NotFoundError(
@@ -156,7 +156,7 @@ def _weights(stored: Mapping[str, Any]) -> ReleaseWeights:
     return ReleaseWeights(BaseModel(**stored["base"]), stored["tensors_hash"], adapter)
 
 
-def _parse(path: Path) -> Release:
+def read_release(path: Path) -> Release:
     manifest = read_json(path)
     try:
         manifest["weights"] = _weights(manifest["weights"])

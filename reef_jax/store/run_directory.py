@@ -18,7 +18,7 @@ from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.store.files import read_json, write_json
 from reef_jax.store.mirror import Mirror
-from reef_jax.store.releases import ReleaseHistory, scenario_names
+from reef_jax.store.releases import FIRST_MANIFEST, ReleaseHistory, read_release, scenario_names
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +32,14 @@ PACKAGES = (
     "transformers",
     "datasets",
 )
-# Where and how the work is done, which changes a result only by rounding.
+# Where, how and how often work is done or kept, which changes a result only by rounding.
 FREE = (
-    "server.host",
-    "server.port",
-    "mesh.",
-    "model.attention",
-    "model.remat",
-    "train.microbatch_rows",
+    *("server.host", "server.port", "mesh.", "model.attention", "model.remat"),
+    *("train.microbatch_rows", "train.min_row_tokens", "train.max_row_tokens", "train.logit_chunk"),
+    *("sampling.slots", "server.slots", "server.prefill_tokens", "proposer.slots"),
+    *("sandbox.parallel", "search.parallel", "checkpoint.", "eval.every", "release.every"),
+    *("reward_timeout", "search.scorer_timeout", "endpoint.attempts"),
+    *("endpoint.timeout", "proposer.timeout", "executor.timeout"),
 )
 
 
@@ -63,6 +63,7 @@ class RunDirectory:
         self.step_scorer_file = self.path / "evaluations" / "step_scorer.json"
         self.episodes_file = self.path / "episodes.jsonl"
         self.records_file = self.path / "records.sqlite"
+        self._revisions_file = self.path / "revisions.json"
 
     def __reduce__(self) -> tuple:
         return RunDirectory, (self._location,)
@@ -99,6 +100,32 @@ class RunDirectory:
     def config(self) -> ConfigDict:
         """Keys added since the run was made take their defaults."""
         return with_defaults(read_json(self.config_file)["config"])
+
+    def recorded(self, key: str) -> str:
+        """The fingerprint of an input, or nothing if the run is new."""
+        return (
+            read_json(self.config_file)["inputs"].get(key, "") if self.config_file.exists() else ""
+        )
+
+    def revision_of(self, name: str, asked: str) -> str | None:
+        """The commit that a hub model's revision, such as a branch, stood for in this run."""
+        if known := self._revisions().get(f"{name}@{asked}"):
+            return known
+        # An early release wrote no such file, and had no way to ask for a revision.
+        first = [] if asked else sorted(self.path.glob(f"**/{DEFAULT_SCENARIO}/{FIRST_MANIFEST}"))
+        for release in map(read_release, first[:1]):
+            for weights in (release.weights, *release.companions.values()):
+                if weights.base.name == name:
+                    return weights.base.revision
+        return None
+
+    def keep_revision(self, name: str, asked: str, commit: str | None) -> None:
+        if commit and commit != self.revision_of(name, asked):
+            known = self._revisions() | {f"{name}@{asked}": commit}
+            write_json(self._revisions_file, {"commits": known})
+
+    def _revisions(self) -> dict[str, str]:
+        return read_json(self._revisions_file)["commits"] if self._revisions_file.exists() else {}
 
     def is_training_run(self) -> bool:
         """Made by `run`, which alone fingerprints its tasks, and not by `serve`."""
@@ -161,13 +188,15 @@ class RunDirectory:
             for key, change in differences(stored, config).items()
             if (key in fixed if fixed else _is_binding(key, *change))
         }
+        if config.model.revision == self.revision_of(stored.model.name, stored.model.revision):
+            changes.pop("model.revision", None)
         before = read_json(self.config_file)["inputs"]
         for key, now in (inputs or {}).items():
             if before.get(key) != now:
                 changes[f"the content of {key}"] = before.get(key), now
         if changes:
             named = "; ".join(f"{key} was {a!r}, is now {b!r}" for key, (a, b) in changes.items())
-            rule = "" if fixed else " Only `steps` may change, to extend it."
+            rule = "" if fixed else " Only `steps` and how the work is done may change."
             raise UserError(
                 f"{self.path} holds a different run: {named}.{rule} Undo the change, or choose "
                 "another --workdir."

@@ -1,7 +1,7 @@
 """Scores weights on the held-out tasks, and compares two such scores task by task."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ class Evaluation:
     """One plain record per task, with a list entry for each of its replies, as it is stored."""
 
     tasks: list[dict[str, Any]]
+    other_sets: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # By label.
 
     def per_task(self, name: str) -> list[float]:
         """Empty unless every task has the score: "anywhere" needs numeric gold answers."""
@@ -42,11 +43,18 @@ class Evaluation:
         for k in sorted({samples, *(1 << power for power in range(samples.bit_length()))}):
             chances = [pass_at_k(samples, sum(task["passed"]), k) for task in self.tasks]
             report |= _estimate(f"pass@{k}", chances)
-        return report
+        others = {label: Evaluation(tasks).report() for label, tasks in self.other_sets.items()}
+        return report | ({"other_sets": others} if others else {})
 
     def metrics(self) -> Metrics:
         report = self.report()
-        return {f"eval/{k}": value for k, value in report.items() if isinstance(value, float)}
+        others = {f"eval/{label}": own for label, own in report.get("other_sets", {}).items()}
+        return {
+            f"{prefix}/{name}": value
+            for prefix, own in {"eval": report, **others}.items()
+            for name, value in own.items()
+            if isinstance(value, float)
+        }
 
 
 def _estimate(name: str, scores: list[float]) -> dict[str, Any]:
@@ -70,19 +78,41 @@ def compare(before: Evaluation, after: Evaluation) -> dict[str, Any]:
     return summary
 
 
+def compare_sets(first_label: str, before: Evaluation, after: Evaluation) -> dict[str, Any]:
+    """`compare` for the first set; and if there are several, each under `evals`."""
+    summary = compare(before, after)
+    others = {
+        label: compare(Evaluation(tasks), Evaluation(after.other_sets[label]))
+        for label, tasks in before.other_sets.items()
+    }
+    evals = {
+        label: {name.removeprefix("eval_"): value for name, value in own.items()}
+        for label, own in {first_label: summary, **others}.items()
+    }
+    return summary | ({"evals": evals} if others else {})
+
+
 @dataclass(frozen=True)
 class Evaluator:
     config: ConfigDict
     prompts: Sequence[Prompt]
     rollouts: DrawGroups
+    other_sets: Mapping[str, Sequence[Prompt]] = field(default_factory=dict)
 
     def __call__(self, weights: Weights) -> Evaluation:
         """Every call uses the same random numbers, so a difference is due to the weights."""
         config = self.config
         settings = replace(sampling_settings(config.sampling), temperature=config.eval.temperature)
+        if config.eval.max_new_tokens:
+            settings = replace(settings, max_new_tokens=config.eval.max_new_tokens)
         seed = (config.seed, Stream.EVALUATION)
-        groups = self.rollouts(weights, self.prompts, config.eval.samples, settings, seed)
-        return Evaluation([self._record(group) for group in groups])
+
+        def score(prompts: Sequence[Prompt]) -> list[dict[str, Any]]:
+            groups = self.rollouts(weights, prompts, config.eval.samples, settings, seed)
+            return list(map(self._record, groups))
+
+        first = score(self.prompts)
+        return Evaluation(first, {label: score(own) for label, own in self.other_sets.items()})
 
     def _record(self, group: Group) -> dict[str, Any]:
         task, replies = group.prompt.task, group.completions

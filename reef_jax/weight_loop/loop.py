@@ -25,7 +25,8 @@ from reef_jax.model.policy import Weights
 from reef_jax.store.files import read_json, write_json
 from reef_jax.store.metrics import MetricsLog
 from reef_jax.store.run_directory import RunDirectory
-from reef_jax.weight_loop.evaluation import Evaluation, Evaluator, compare
+from reef_jax.tasks.splits import eval_names, set_label
+from reef_jax.weight_loop.evaluation import Evaluation, Evaluator, compare_sets
 from reef_jax.weight_loop.profiling import traced_on_demand
 from reef_jax.weight_loop.publishing import Publisher
 from reef_jax.weight_loop.recipe import Gathered, Recipe
@@ -35,6 +36,7 @@ from reef_jax.weight_loop.saving import restore_training, save_training
 logger = logging.getLogger(__name__)
 
 SHOWN_REPLIES = 4
+STEPS_BEFORE_WARNING = 5
 
 
 @dataclass
@@ -93,6 +95,7 @@ class TrainingLoop:
         self._evaluator = evaluator if evaluator and evaluator.prompts else None
         self._first = publisher.first(params, recipe.companions())
         self._state, self._progress = learner.init(params), Progress(self._first.id)
+        self._steps_without_spread = 0
 
     def run(self) -> dict[str, Any]:
         """Trains up to `config.steps`, from the last checkpoint if any, and returns the summary."""
@@ -113,8 +116,7 @@ class TrainingLoop:
             log = MetricsLog(run.metrics_file, run.tensorboard, resume_after=self._progress.step)
             self._recipe.prepare(log.board)
             if self._progress.step == 0 and self._evaluator:
-                logger.info("Scoring %d held-out tasks.", len(self._evaluator.prompts))
-                log.board.draw(0, self._evaluate())
+                log.board.draw(0, self._first_evaluation())
             if self._progress.step < config.steps:
                 run.summary_file.unlink(missing_ok=True)
                 self._take_up_rollback()
@@ -176,7 +178,18 @@ class TrainingLoop:
         progress.non_finite_streak = non_finite_streak(
             progress.non_finite_streak, metrics, progress.step, self._config.optimizer.max_skipped
         )
+        self._warn_of_no_spread(metrics)
         return gathered, metrics | {"version": progress.version}
+
+    def _warn_of_no_spread(self, metrics: Metrics) -> None:
+        is_flat = metrics.get("groups/no_spread") == 1 and not self._config.process.scorer
+        self._steps_without_spread = (self._steps_without_spread + 1) * is_flat
+        if self._steps_without_spread == min(STEPS_BEFORE_WARNING, self._config.steps):
+            logger.warning(
+                "No group had any spread in its rewards for %d step(s), so they taught nothing. "
+                "Check the reward with `reef-jax verify`, or use easier or harder tasks.",
+                self._steps_without_spread,
+            )
 
     def _take_up_rollback(self) -> None:
         """Training continues from the head. The optimiser's moments belong to other weights."""
@@ -185,10 +198,21 @@ class TrainingLoop:
             self._state = self._learner.init(self._publisher.load(release.weights))
             self._progress.release = release.id
 
+    def _first_evaluation(self) -> Metrics:
+        """A restart finds it stored."""
+        assert self._evaluator
+        if (path := self._run.evaluation_file(0)).exists():
+            stored = Evaluation(**read_json(path))
+            asked = [prompt.task.question for prompt in self._evaluator.prompts]
+            if [task["question"] for task in stored.tasks] == asked:
+                return stored.metrics()
+        logger.info("Scoring %d held-out tasks.", len(self._evaluator.prompts))
+        return self._evaluate()
+
     def _evaluate(self) -> Metrics:
         assert self._evaluator
         evaluation = self._evaluator(self._learner.weights(self._state))
-        write_json(self._run.evaluation_file(self._progress.step), {"tasks": evaluation.tasks})
+        write_json(self._run.evaluation_file(self._progress.step), vars(evaluation))
         return evaluation.metrics()
 
     def _summary(self) -> dict[str, Any]:
@@ -196,7 +220,8 @@ class TrainingLoop:
         scores = {"eval_size": 0, "eval_before": None, "eval_after": None}
         if self._evaluator:
             stored = (read_json(run.evaluation_file(step)) for step in (0, progress.step))
-            scores = compare(*(Evaluation(**content) for content in stored))
+            label = set_label(eval_names(self._config.data)[0])
+            scores = compare_sets(label, *(Evaluation(**content) for content in stored))
         moved = audit(run.weights, self._first, run.releases().find(progress.release))
         return {
             "steps": progress.step,

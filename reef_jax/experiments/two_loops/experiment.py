@@ -27,7 +27,7 @@ from reef_jax.store.files import write_json
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import store_tree
 from reef_jax.tasks.sources import Source, read_tasks
-from reef_jax.tasks.splits import fingerprint, identity
+from reef_jax.tasks.splits import fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> Json:
     home = RunDirectory(workdir)
     with home.lock(), preemption.listening(), contextlib.ExitStack() as stack:
         _check_resumable(home, config)
-        plan = Plan(schedule.search_config(config))
+        plan = Plan(schedule.search_config(config), home)
         parts = Parts(schedule.training_config(config), home, stack)
         families = {"sealed": plan.sealed} | _other_family(plan, parts)
         _ = parts.prompts, parts.harness  # Bad ones are refused before anything is recorded.
@@ -81,9 +81,9 @@ def _other_family(plan: Plan, parts: Parts) -> dict[str, list[Task]]:
     settings, data = plan.config.two_loops, plan.config.data
     if not settings.other:
         return {}
-    seen = set(map(identity, parts.splits.train))
+    seen = {task.identity for task in parts.splits.train}
     found = read_tasks(Source(settings.other, data.eval_split), settings.other_size)
-    tasks = [task for task in found if identity(task) not in seen]
+    tasks = [task for task in found if task.identity not in seen]
     if len(tasks) < 2:
         raise UserError(f"two_loops.other={settings.other} needs tasks that are not trained on.")
     Grader(plan.config, parts.reward).check(tasks)
