@@ -11,7 +11,7 @@ GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 FROZEN := --config.optimizer.learning_rate=0
 
-.PHONY: demo test lint parity check-pods recipes stress results gsm8k homework harness two-loops scaling bench bench-serve install
+.PHONY: demo test lint parity check-pods recipes stress results svamp gsm8k gpu-check fixtures homework harness two-loops scaling bench bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -44,6 +44,16 @@ results: install  ## The demo over three seeds, its control, and the base with r
 	$(SWEEP) --out=runs/results --seeds=0,1,2 -- quickstart
 	$(SWEEP) --out=runs/results --seeds=0,1,2 -- shuffled_control
 	$(BIN)/reef-jax eval --config=quickstart --config.sampling.max_new_tokens=256
+
+# Greedy replies of the base do not depend on the seed, so the later runs take the first one's.
+svamp: install  ## svamp_grpo over two seeds, and its shuffled-reward control.
+	$(SWEEP) --out=runs/svamp --seeds=0 -- svamp_grpo
+	for run in svamp_grpo-seed1 shuffled_control_svamp_grpo-seed0; do \
+		install -D -m 644 -t runs/svamp/$$run/evaluations runs/svamp/svamp_grpo-seed0/evaluations/step-000000.json; \
+	done
+	$(SWEEP) --out=runs/svamp --seeds=1 -- svamp_grpo
+	$(SWEEP) --out=runs/svamp --seeds=0 -- shuffled_control:svamp_grpo
+	$(BIN)/reef-jax report runs/svamp/*-seed*/ --out=runs/svamp/report.html
 
 gsm8k: install  ## gsm8k_grpo on local copies of the GSM8K files.
 	$(BIN)/reef-jax run --config=gsm8k_grpo --workdir=runs/gsm8k_grpo \
@@ -86,6 +96,18 @@ bench: install $(REFERENCE)/.installed $(TUNIX)/.installed $(LLAMA_CPP)/bin/llam
 		--reference_python=$(REFERENCE)/bin/python --tunix_python=$(TUNIX)/bin/python \
 		--llama_cpp=$(LLAMA_CPP)/bin/llama-batched-bench
 	$(BIN)/reef-jax bench --uneven --steps=1
+
+# It installs nothing, since the machine may have no network. TINY=1 tries it on a CPU.
+GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
+TORCH_PYTHON ?= $(if $(wildcard $(REFERENCE)/.installed),$(REFERENCE)/bin/python,$(GPU_PYTHON))
+gpu-check:  ## cuDNN against XLA, a served update, and a step's time beside PyTorch's.
+	$(GPU_PYTHON) third_party/gpu_check.py --torch_python=$(TORCH_PYTHON) $(if $(TINY),--tiny)
+
+fixtures: $(VENV)/.dev  ## The run directories that the commit RELEASE writes, for the tests.
+	old=$$(mktemp -d) && trap 'rm -r $$old' EXIT && \
+		git archive $(or $(RELEASE),$(error Set RELEASE to a commit)) reef_jax configs | tar -x -C $$old && \
+		mv $$old/configs $$old/reef_jax && \
+		PYTHONPATH=$$old HF_HUB_OFFLINE=1 $(BIN)/python tests/released_runs.py tests/data/runs-$(RELEASE).tar.xz
 
 install: $(VENV)/.installed
 

@@ -14,6 +14,7 @@ def _qwen3(layers: int, width: int, mlp_width: int, heads: int, *, tied: bool) -
 
 _QWEN3_4B = _qwen3(36, 2560, 9728, 32, tied=True)
 KNOWN_SHAPES = {
+    "tiny": Architecture(2, 32, 48, 4, 2, 16, 512, 2048, True, 1e6, qk_norm=True),  # For a dry run.
     "HuggingFaceTB/SmolLM2-135M-Instruct": Architecture(
         30, 576, 1536, 9, 3, 64, 49_152, 8192, True, 1e5, norm_epsilon=1e-5
     ),
