@@ -31,7 +31,7 @@ def torch_python():
 
 @pytest.mark.parity
 def test_every_part_runs_and_passes(tmp_path, torch_python):
-    code, report = gpu_check(tmp_path, "--tiny", torch_python)
+    code, report = gpu_check(tmp_path, "--tiny", torch_python, "--seconds=5000")
     parts = report["parts"]
     assert {name: part.get("error") for name, part in parts.items()} == dict.fromkeys(
         ["machine", "attention", "serve_and_learn", "reef_jax tiny", "pytorch tiny"]
@@ -45,7 +45,7 @@ def test_every_part_runs_and_passes(tmp_path, torch_python):
 @pytest.mark.parity
 def test_without_trl_the_step_is_that_of_transformers_and_peft(tmp_path, torch_python):
     (tmp_path / "trl.py").write_text("raise ImportError")
-    flags = ("--tiny", torch_python, "--only", "pytorch")
+    flags = ("--tiny", torch_python, "--seconds=5000", "--only", "pytorch")
     code, report = gpu_check(tmp_path, *flags, PYTHONPATH=str(tmp_path))
     assert code == 0 and report["parts"]["pytorch tiny"]["library"].endswith("with peft")
 

@@ -24,6 +24,7 @@ from reef_jax.core.config import load_config
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError
 from reef_jax.core.records import Sample
+from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.learning.batches import Microbatch, Packing, pack
 from reef_jax.learning.scoring import score
 from reef_jax.model.architecture import Architecture
@@ -132,6 +133,7 @@ def serve_and_learn(shape: Architecture) -> Json:
         settings |= {"server.host": "127.0.0.1", "server.port": 0, "server.slots": 4}
         config, run = load_config("sao", settings), RunDirectory(Path(home, "run"))
         headers = [("authorization", f"Bearer {token}") for token in configured_tokens()[:1]]
+        headers.append(("x-reef-scenario", DEFAULT_SCENARIO))
         with (
             running_server(config, run) as url,
             httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as http,
