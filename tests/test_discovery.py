@@ -118,6 +118,12 @@ def test_a_kill_or_a_broken_verifier_loses_nothing_and_changes_no_pick(
     assert outcome(tmp_path / "cut") == outcome(tmp_path / "whole")
 
 
+def test_a_constant_score_moves_nothing(folder, tmp_path, letters):
+    (tmp_path / "letters.py").write_text(LETTERS.replace("% 97", "* 0"))
+    summary = reef_jax.run(tiny.recipe_config("ttt_discover", folder, letters), tmp_path / "run")
+    assert summary["verdict"] == "nothing"
+
+
 def test_the_control_moves_nothing_and_a_pair_is_refused(folder, tmp_path, letters):
     settings = letters | {"optimizer.learning_rate": 0, "discover.reuse": False}
     summary = reef_jax.run(tiny.recipe_config("ttt_discover", folder, settings), tmp_path / "run")

@@ -44,6 +44,7 @@ class Discover(Recipe):
     sampler: Sampler
     reference: Scorer
     folder: Path  # For the best solution.
+    has_had_spread: bool = False
 
     def gather(self, weights: Weights, cursor: int) -> Gathered:
         config, problem, started = self.config, self.problem, time.perf_counter()
@@ -80,7 +81,10 @@ class Discover(Recipe):
         if not config.optimizer.learning_rate:  # The controls need no gradient.
             return [], {}
         # If all are constant one stays, with no advantage, so that the KL term still acts.
-        kept = [group for group in groups if advantages.has_spread(group.rewards)] or groups[:1]
+        kept = [group for group in groups if advantages.has_spread(group.rewards)]
+        if not (kept or self.has_had_spread):  # At the starting weights, that term is rounding.
+            return [], {}
+        kept = kept or list(groups[:1])
         samples, gains, betas = list[Sample](), list[float](), []
         for number, group in enumerate(kept):
             rewards = [reward or 0.0 for reward in group.rewards]
@@ -95,6 +99,7 @@ class Discover(Recipe):
         if config.discover.kl_coef:
             scores = self.reference(list(map(query_for, samples)))
             gaps = [s.behaviour_logp - r.logp for s, r in zip(samples, scores, strict=True)]
+        self.has_had_spread = True
         shaped, metrics["discover/kl"] = advantages.with_centred_kl(
             gains, gaps, config.discover.kl_coef
         )
@@ -125,9 +130,10 @@ class Discover(Recipe):
         return self.folder / ("best.py" if self.problem.is_program else "best.json")
 
     def remember(self) -> Memory:
-        return Memory(asdict(self.archive))
+        return Memory(asdict(self.archive) | {"has_had_spread": self.has_had_spread})
 
     def recall(self, memory: Memory) -> None:
+        self.has_had_spread = memory.notes.pop("has_had_spread", True)
         self.archive = Archive(**memory.notes)
         self.archive.states = [State(**state) for state in memory.notes["states"]]
 
