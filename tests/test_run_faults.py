@@ -75,6 +75,16 @@ def test_episodes_that_queue_behind_a_hung_reward_do_not_each_wait_again():
     assert {type(each.exception()) for each in errors} == {RunError} and len(calls) == 1
 
 
+def test_no_thread_goes_on_waiting_for_a_hung_reward_once_the_run_has_ended():
+    released = threading.Event()
+    reward = Reward("own:f", lambda task, text: released.wait(), timeout=60)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(reward, PROMPT, "7")
+        reward.close()
+        assert isinstance(waiting.exception(timeout=10), RunError)
+    released.set()
+
+
 @pytest.mark.parametrize(
     ("number", "code", "agent"),
     [(signal.SIGTERM, 143, False), (signal.SIGINT, 130, False), (signal.SIGINT, 130, True)],

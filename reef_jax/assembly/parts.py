@@ -49,7 +49,7 @@ class Parts:
 
     @functools.cached_property
     def reward(self) -> Reward:
-        return configured_reward(self.config)
+        return self.stack.enter_context(contextlib.closing(configured_reward(self.config)))
 
     @functools.cached_property
     def splits(self) -> Splits:

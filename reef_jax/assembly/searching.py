@@ -88,6 +88,9 @@ class Plan:
                 "With check_answer or run_tests in agent.tools, episodes can ask the verifier."
             )
 
+    def close(self) -> None:
+        self._grader.reward.close()
+
     def open_proposer(self, stack: contextlib.ExitStack) -> Endpoint | None:
         """None if the policy proposes."""
         config, settings = self.config, self.config.proposer
@@ -146,6 +149,7 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> Json:
     with directory.lock(), contextlib.ExitStack() as stack:
         directory.check_resumable(config)
         history, plan = directory.releases(), Plan(config, directory)
+        stack.callback(plan.close)
         # On a restart the stored seed counts, whatever has become of harness.folder.
         seed = None if history.head() else checked_harness(config).files
         policy = open_policy(config, stack, directory)

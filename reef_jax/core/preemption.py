@@ -1,6 +1,7 @@
 """SIGTERM or Ctrl-C asks a run to save and stop. Work that can be repeated checks for that."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -29,6 +30,8 @@ def listening() -> Iterator[None]:
     def receive(number: int, _: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
+        if number == signal.SIGINT:  # Not through logging, whose write may be the one interrupted.
+            os.write(2, b"\nSaving the finished steps. Press Ctrl-C again to stop at once.\n")
         received.append(number)
         requested.set()
         for callback in _on_request:

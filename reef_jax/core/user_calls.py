@@ -30,6 +30,11 @@ class Caller:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._abandoned: futures.Future[Any] | None = None
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Lets go of the threads that wait for a call, so that the process can exit."""
+        self._is_closed = True
 
     def __call__(self, *arguments: Any, seconds: float) -> Any:
         preemption.check()
@@ -47,7 +52,7 @@ class Caller:
 
     def _wait(self, future: futures.Future[Any], deadline: float) -> Any:
         while not futures.wait([future], POLL_SECONDS).done:
-            if preemption.requested.is_set() or time.monotonic() > deadline:
+            if self._is_closed or preemption.requested.is_set() or time.monotonic() > deadline:
                 future.cancel()
                 self._abandoned = future
                 preemption.check()
@@ -81,6 +86,8 @@ def _in_place(call: Callable[[], Any], seconds: float) -> Any:
         raise CallTimeoutError from None
     finally:
         watchdog.cancel()
+        if watchdog.is_alive():  # With the old handler back, its signal would end the process.
+            watchdog.join()
         signal.setitimer(signal.ITIMER_REAL, *timer)
         signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
 

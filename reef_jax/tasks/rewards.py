@@ -45,6 +45,9 @@ class Reward:
         self._call = Caller(self.function)
         self._turns = threading.Semaphore(self.workers)
 
+    def close(self) -> None:
+        self._call.close()
+
     def check_golds(self, tasks: Sequence[Task]) -> None:
         """An unreadable gold answer would score 0 for ever, so it is refused as the data loads."""
         self.check_tasks(tasks)

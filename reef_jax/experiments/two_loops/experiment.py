@@ -44,6 +44,7 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> Json:
     with home.lock(), preemption.listening(), contextlib.ExitStack() as stack:
         _check_resumable(home, config)
         plan = Plan(schedule.search_config(config), home)
+        stack.callback(plan.close)
         parts = Parts(schedule.training_config(config), home, stack)
         families = {"sealed": plan.sealed} | _other_family(plan, parts)
         _ = parts.prompts, parts.harness  # Bad ones are refused before anything is recorded.
