@@ -202,7 +202,9 @@ def test_a_question_in_two_columns_is_read_whole_or_warned_of(rows, caplog):
 
 
 def test_a_quote_joins_no_rows_of_an_unquoted_tsv(tmp_path):
-    (path := tmp_path / "t.tsv").write_text('question\tanswer\n"Go, he said\t1\nIs it 5"\t2\n')
+    (path := tmp_path / "t.tsv").write_text(
+        'question\tanswer\n# Week 1\n"Go, he said\t1\nIs it 5"\t2\n'
+    )
     assert pairs(read(path)) == [('"Go, he said', "1"), ('Is it 5"', "2")]
     path.write_text('question\tanswer\n"Two\nlines"\t1\n')
     assert pairs(read(path)) == [("Two\nlines", "1")]

@@ -3,7 +3,7 @@ import io
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from reef_jax import UserError
@@ -120,6 +120,9 @@ cells = st.text('ab ,;\t"\n#é|\\\u2028', min_size=1).map(str.strip).filter(bool
 def test_whatever_a_csv_or_json_writer_writes_is_read_back(tmp_path_factory, rows, delimiter):
     folder, text = tmp_path_factory.getbasetemp(), io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows([("question", "answer"), *rows])
+    tabs = {line.count("\t") for line in text.getvalue().split("\n") if line.strip()}
+    # Then it is also an unquoted TSV with more rows, and reads as that.
+    assume(delimiter != "\t" or tabs != {1} or not any("\n" in cell for cell, _ in rows))
     assert read(folder, "written.csv", text.getvalue()) == rows
     lines = (json.dumps({"question": q, "answer": int(a)}, ensure_ascii=False) for q, a in rows)
     assert read(folder, "written.jsonl", "\n".join(lines)) == rows

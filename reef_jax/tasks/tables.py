@@ -98,8 +98,13 @@ def _records(
 
 def _is_a_row_a_line(lines: list[str]) -> bool:
     """Most TSV writers quote nothing, so there a quote must not join two full rows."""
-    tabs = {line.count("\t") for line in lines if line.strip()}
+    tabs = {line.count("\t") for line in lines if line.strip() and not _is_comment(line)}
     return len(tabs) == 1 and tabs != {0}
+
+
+def _is_comment(line: str) -> bool:
+    """Such a line may also end a quoted cell, and then it has a quote."""
+    return line.startswith(("#", "```")) and "\t" not in line and '"' not in line
 
 
 def _unquoted(cell: str) -> str:
