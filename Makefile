@@ -45,14 +45,11 @@ results: install  ## The demo over three seeds, its control, and the base with r
 	$(SWEEP) --out=runs/results --seeds=0,1,2 -- shuffled_control
 	$(BIN)/reef-jax eval --config=quickstart --config.sampling.max_new_tokens=256
 
-# Greedy replies of the base do not depend on the seed, so the later runs take the first one's.
+SAME_BASE := --config.eval.before_from=runs/svamp/svamp_grpo-seed0
 svamp: install  ## svamp_grpo over two seeds, and its shuffled-reward control.
 	$(SWEEP) --out=runs/svamp --seeds=0 -- svamp_grpo
-	for run in svamp_grpo-seed1 shuffled_control_svamp_grpo-seed0; do \
-		install -D -m 644 -t runs/svamp/$$run/evaluations runs/svamp/svamp_grpo-seed0/evaluations/step-000000.json; \
-	done
-	$(SWEEP) --out=runs/svamp --seeds=1 -- svamp_grpo
-	$(SWEEP) --out=runs/svamp --seeds=0 -- shuffled_control:svamp_grpo
+	$(SWEEP) --out=runs/svamp --seeds=1 -- svamp_grpo $(SAME_BASE)
+	$(SWEEP) --out=runs/svamp --seeds=0 -- shuffled_control:svamp_grpo $(SAME_BASE)
 	$(BIN)/reef-jax report runs/svamp/*-seed*/ --out=runs/svamp/report.html
 
 gsm8k: install  ## gsm8k_grpo on local copies of the GSM8K files.

@@ -116,6 +116,8 @@ def get_config() -> ConfigDict:
     evaluation.samples = 1  # For each task. More give pass@k.
     evaluation.temperature = 0.0
     evaluation.max_new_tokens = 0  # When weights are scored. 0 is sampling.max_new_tokens.
+    # A run of the same model and tasks, such as another seed. Its score at step 0 is this one's.
+    evaluation.before_from = ""
     evaluation.pass_reward = 1.0  # A reply counts as right from this reward up.
 
     checkpoint = config.checkpoint = ConfigDict()

@@ -81,3 +81,18 @@ def test_each_set_is_scored_apart_with_its_own_room_to_finish(folder, tmp_path, 
     assert line["length/mean"] <= 6 < line["eval/far/length"]
     assert "On 2 held-out tasks of far" in cli("run", *tiny.flags(config), f"--workdir={run}").out
     assert "far: 2 tasks" in cli("eval", f"--workdir={run}").out
+
+
+def test_the_first_score_is_taken_only_from_a_run_that_would_get_the_same(folder, tmp_path):
+    def run(name, changes):
+        settings = {"steps": 0, "data.eval_size": 2} | changes
+        return reef_jax.run(tiny.config_for(folder, settings), tmp_path / name)
+
+    run("first", {})
+    path = tmp_path / "first" / "evaluations" / "step-000000.json"
+    path.write_text(path.read_text().replace('"question": "', '"question": "Reused. '))
+    twin = {"eval.before_from": tmp_path / "first", "seed": 1}
+    run("second", twin)
+    assert "Reused." in (tmp_path / "second" / "evaluations" / path.name).read_text()
+    with pytest.raises(UserError, match=r"differs in data\.system_prompt"):
+        run("third", twin | {"data.system_prompt": "Think."})

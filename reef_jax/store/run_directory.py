@@ -38,8 +38,14 @@ FREE = (
     *("train.microbatch_rows", "train.min_row_tokens", "train.max_row_tokens", "train.logit_chunk"),
     *("sampling.slots", "server.slots", "server.prefill_tokens", "proposer.slots"),
     *("sandbox.parallel", "search.parallel", "checkpoint.", "eval.every", "release.every"),
+    "eval.before_from",
     *("reward_timeout", "search.scorer_timeout", "endpoint.attempts"),
     *("endpoint.timeout", "proposer.timeout", "executor.timeout"),
+)
+# What the starting model's greedy replies, and their scores, do not depend on.
+AFTER_THE_START = (
+    *("seed", "steps", "optimizer.", "loss.", "train."),
+    *("rollout.prompts", "rollout.group_size", "rollout.shuffle_rewards", "sampling.temperature"),
 )
 
 
@@ -112,11 +118,13 @@ class RunDirectory:
         if known := self._revisions().get(f"{name}@{asked}"):
             return known
         # An early release wrote no such file, and had no way to ask for a revision.
-        first = [] if asked else sorted(self.path.glob(f"**/{DEFAULT_SCENARIO}/{FIRST_MANIFEST}"))
-        for release in map(read_release, first[:1]):
-            for weights in (release.weights, *release.companions.values()):
-                if weights.base.name == name:
-                    return weights.base.revision
+        firsts = (self.path / arm / "releases" / DEFAULT_SCENARIO for arm in ("", "frozen"))
+        for manifest in (folder / FIRST_MANIFEST for folder in firsts if not asked):
+            if manifest.exists():
+                release = read_release(manifest)
+                for weights in (release.weights, *release.companions.values()):
+                    if weights.base.name == name:
+                        return weights.base.revision
         return None
 
     def keep_revision(self, name: str, asked: str, commit: str | None) -> None:
@@ -143,6 +151,20 @@ class RunDirectory:
 
     def evaluation_file(self, step: int) -> Path:
         return self.path / "evaluations" / f"step-{step:06d}.json"
+
+    def first_evaluation_for(self, other: "RunDirectory") -> dict[str, Any]:
+        """This run's score before training, if it is also what `other` would get."""
+        config, path = other.config(), self.evaluation_file(0)
+        changes = differences(self.config(), config)
+        unlike = [key for key in changes if not key.startswith((*FREE, *AFTER_THE_START))]
+        if read_json(self.config_file)["inputs"] != read_json(other.config_file)["inputs"]:
+            unlike.append("the content of the model or the tasks")
+        if config.eval.temperature and "seed" in changes:
+            unlike.append("seed")
+        if unlike or not path.exists():
+            cause = f"differs in {', '.join(unlike)}" if unlike else "has no first evaluation"
+            raise UserError(f"eval.before_from: the run {self.path} {cause}. Unset that key.")
+        return read_json(path)
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:

@@ -199,13 +199,11 @@ class TrainingLoop:
             self._progress.release = release.id
 
     def _first_evaluation(self) -> Metrics:
-        """A restart finds it stored."""
         assert self._evaluator
-        if (path := self._run.evaluation_file(0)).exists():
-            stored = Evaluation(**read_json(path))
-            asked = [prompt.task.question for prompt in self._evaluator.prompts]
-            if [task["question"] for task in stored.tasks] == asked:
-                return stored.metrics()
+        if twin := self._config.eval.before_from:
+            stored = RunDirectory.existing(twin).first_evaluation_for(self._run)
+            write_json(self._run.evaluation_file(0), stored)
+            return Evaluation(**stored).metrics()
         logger.info("Scoring %d held-out tasks.", len(self._evaluator.prompts))
         return self._evaluate()
 

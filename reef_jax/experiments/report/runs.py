@@ -81,7 +81,7 @@ def read_runs(folders: Sequence[str | Path]) -> list[Run]:
     runs = []
     for path, run in distinct.items():
         name = path.relative_to(root).as_posix()
-        settings = {key: value for key, value in flatten(run.config()).items() if key != "seed"}
+        settings = flatten(run.config()) | {"seed": None, "eval.before_from": None}
         label = re.sub(r"-seed\d+$", "", path.name)
         key = json.dumps([label, settings, read_json(run.config_file)["inputs"]])
         groups.setdefault(key, name if label in groups.values() else label)
