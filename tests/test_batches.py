@@ -4,8 +4,10 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reef_jax.core.endpoint import Sampled
 from reef_jax.core.records import Sample
 from reef_jax.learning.batches import Packing, pack
+from reef_jax.learning.turns import join_turns
 
 samples = st.lists(
     st.builds(
@@ -75,3 +77,16 @@ def test_each_turn_trains_on_the_exact_ids_it_was_sampled_with(opened):
     turns = [Sample(0, prompt, (a, b), (-1.0, -1.0), 1.0, 1.0) for prompt in ((9,), (9, 4, 9))]
     microbatches = pack(turns, Packing(1, 16, 16), "seq_mean", norm=2)
     assert sorted(unpack(microbatches)) == [((9,), (a, b), 1), ((9, 4, 9), (a, b), 1)]
+
+
+@pytest.mark.parametrize("aggregation", ["seq_mean", "token_mean", "fixed_norm"])
+def test_an_episode_weighs_the_same_whole_or_split(aggregation):
+    def weights(second_prompt):
+        calls = [((3, 4), (5, 6, 7)), (second_prompt, (9,))]
+        pieces = join_turns([Sampled(p, t, (0.0,) * len(t), 1.0, 1.0, 0) for p, t in calls])
+        samples = [*pieces, tiny.sample(1, 4, 2)]
+        [batch] = pack(samples, Packing(1, 64, 64), aggregation, norm=8)
+        return len(pieces), sorted(batch.loss_weights[batch.loss_mask])
+
+    (one, whole), (two, split) = weights((3, 4, 5, 6, 7, 8)), weights((3, 8))
+    assert (one, two) == (1, 2) and split == pytest.approx(whole)

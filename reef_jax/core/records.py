@@ -110,6 +110,7 @@ class Sample:
     loss_mask: bool | Sequence[bool] = True  # Likewise.
     topk_ids: np.ndarray | None = None  # [tokens, k]: other tokens that a teacher pushes or pulls.
     topk_advantages: np.ndarray | None = None
+    share: float = 1.0  # Of its episode's trained tokens, if that is split into several samples.
 
     @property
     def mask(self) -> tuple[bool, ...]:

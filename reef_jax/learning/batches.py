@@ -55,11 +55,16 @@ class _Member(NamedTuple):
 _Block = list[_Member]  # Replies that share one copy of their prompt.
 
 
-def sample_weights(counts: np.ndarray, aggregation: str, *, norm: int) -> np.ndarray:
-    """The loss weight of each of a sample's tokens, from every sample's count of trained tokens."""
-    trained = max(1, int(np.count_nonzero(counts)))
+def sample_weights(
+    counts: np.ndarray, aggregation: str, *, norm: int, shares: np.ndarray | float = 1.0
+) -> np.ndarray:
+    """The loss weight of each of a sample's tokens, from every sample's count of trained tokens.
+
+    With their `shares`, the samples of one episode weigh together what it would weigh whole.
+    """
+    trained = np.sum((counts > 0) * shares) or 1
     divisor = {
-        "seq_mean": np.maximum(counts, 1) * trained,
+        "seq_mean": np.maximum(counts, 1) / np.where(counts > 0, shares, 1) * trained,
         "token_mean": max(1, counts.sum()),
         "fixed_norm": trained * norm,
         "token_sum": 1,
@@ -85,7 +90,8 @@ def pack(
     """
     counts = np.array([sum(s.mask) for s in samples])
     groups: dict[tuple, _Block] = defaultdict(list)
-    weights = sample_weights(counts, aggregation, norm=norm)
+    shares = np.array([sample.share for sample in samples])
+    weights = sample_weights(counts, aggregation, norm=norm, shares=shares)
     if skip_idle and weights.any():
         is_needed = np.array(list(map(teaches, samples)))
         if not (weights * is_needed).any():  # A zero gradient still steps the optimiser.

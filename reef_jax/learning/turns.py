@@ -21,7 +21,8 @@ def join_turns(turns: Sequence[Sampled]) -> list[Sample]:
             pieces[-1] = joined
         else:
             pieces.append(piece)
-    return pieces
+    total = sum(len(turn.token_ids) for turn in turns)
+    return [replace(piece, share=sum(piece.mask) / max(1, total)) for piece in pieces]
 
 
 def _continued(earlier: Sample, later: Sample) -> Sample | None:
