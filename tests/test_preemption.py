@@ -87,3 +87,13 @@ def test_an_unknown_kind_of_url_or_cluster_is_refused(folder, tmp_path, monkeypa
     monkeypatch.setenv("REEF_CLUSTER", "127.0.0.1:1")
     with pytest.raises(UserError, match="REEF_PROCESSES"):
         reef_jax.run(tiny.config_for(folder), tmp_path)
+
+
+def test_a_url_loses_its_summary_while_its_run_is_unfinished(tmp_path, new_host):
+    url = f"file://{tmp_path}/bucket"
+    with (run := RunDirectory(url)).lock():
+        run.summary_file.write_text("{}")
+    assert (tmp_path / "bucket" / "summary.json").exists()
+    with (run := RunDirectory(url)).lock():
+        run.summary_file.unlink()
+    assert not (tmp_path / "bucket" / "summary.json").exists()

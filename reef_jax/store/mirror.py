@@ -19,7 +19,7 @@ from reef_jax.core.errors import RunError, UserError
 
 OWNER = "owner.txt"  # Names the local copy that wrote last, which alone may be ahead of the URL.
 UNCHANGING = ("weights/", "files/")
-RECORDS = "records.sqlite"
+RECORDS, SUMMARY = "records.sqlite", "summary.json"
 
 
 class Mirror:
@@ -62,7 +62,9 @@ class Mirror:
             if not self._is_owner():
                 (self.local / OWNER).write_text(uuid.uuid4().hex)
                 self._upload(self.local / OWNER, OWNER)
-            self._pushed = dict.fromkeys(n for n in _walk(self.remote) if n.startswith(UNCHANGING))
+            # What is listed here leaves the URL once it is gone from the local copy.
+            ours = (name for name in _walk(self.remote) if name.startswith((*UNCHANGING, SUMMARY)))
+            self._pushed = dict.fromkeys(ours)
 
     def push(self) -> None:
         """Manifests go after all that they name, so the URL never lists half of a release."""
@@ -71,7 +73,7 @@ class Mirror:
             for name in sorted(
                 names,
                 key=lambda n: (
-                    n == "summary.json",
+                    n == SUMMARY,
                     n.startswith("releases/"),
                     n != "config.json",
                     n,
