@@ -11,8 +11,10 @@ parse "$@"
   usage "XPK needs a --name of up to 40 lower-case letters, digits and hyphens."
 
 # XPK runs the command in a subshell and signals only that, so `exec` is what lets SIGTERM through.
+# When a host is lost the others exit with 1, which XPK would otherwise take for the end of the job.
 run xpk workload create "--workload=${option[name]}" "--cluster=${option[cluster]}" \
   "--zone=${option[zone]}" ${option[project]:+"--project=${option[project]}"} \
   "--tpu-type=${option[type]/#v5e-/v5litepod-}" --num-slices=1 "--docker-image=${option[image]}" \
-  "--max-restarts=${option[restarts]}" "--termination-grace-period-seconds=${option[grace]}" \
+  "--max-restarts=${option[restarts]}" --restart-on-exit-codes=1 \
+  "--termination-grace-period-seconds=${option[grace]}" \
   "--command=REEF_CLUSTER=auto exec reef-jax $(quoted "${arguments[@]}")"

@@ -45,7 +45,9 @@ done
 run "${vm[@]}" scp "$wheel" "$name:" "${place[@]}" --worker=all
 [[ -z $files ]] || run "${vm[@]}" scp "$(realpath "$files")" "$name:" "${place[@]}" --worker=all --recurse
 # The images' own Python is older than JAX needs. The lock refuses a slice that is still at work.
-on_workers "flock --nonblock reef-jax.lock true && sudo apt-get update -q && sudo apt-get install -qy bubblewrap \
+# A new VM's own updates hold apt's locks, and `update` cannot be told to wait for them.
+on_workers "flock --nonblock reef-jax.lock true && timeout 600 sh -c 'until sudo apt-get update -q; do sleep 10; done' \
+&& sudo apt-get -o DPkg::Lock::Timeout=600 install -qy bubblewrap \
 && python3 -m pip install -q --user uv && python3 -m uv venv -q --allow-existing --python 3.11 reef-venv \
 && python3 -m uv pip install -q --python reef-venv --reinstall-package reef_jax $(quoted "./$(basename "$wheel")[tpu]")"
 on_workers "cd $(quoted "./${files:+$(basename "$(realpath "$files")")}") && { REEF_CLUSTER=auto setsid nohup \

@@ -108,7 +108,8 @@ def test_xpk_gets_one_line_that_becomes_the_job(shell):
     [((*flags, command), _, _)] = shell(*GKE, "--", *JOB)
     assert " ".join(flags) == (
         "xpk workload create --workload=n --cluster=c --zone=z --tpu-type=v5litepod-16 "
-        "--num-slices=1 --docker-image=i --max-restarts=20 --termination-grace-period-seconds=120"
+        "--num-slices=1 --docker-image=i --max-restarts=20 --restart-on-exit-codes=1 "
+        "--termination-grace-period-seconds=120"
     )
     assert "\n" not in command  # XPK pastes it into YAML.
     [(job, _, variables)] = shell("-c", f"({command.removeprefix('--command=')}) & wait")
