@@ -1,6 +1,7 @@
 """Our agent: propose, run a tool, read the result, correct. Only the transcript grows."""
 
 import itertools
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from reef_jax.core.endpoint import Endpoint, Json
 from reef_jax.core.records import Checked, Message, with_system_prompt
 from reef_jax.core.tool_format import arguments_of, as_plain_chat
 from reef_jax.sandbox.processes import Sandbox
+
+logger = logging.getLogger(__name__)
+_first_crashes: dict[str, Ending] = {}  # By cause.
 
 INSTRUCTION = "Use the tools where they help. When you are done, give the answer with no tool call."
 CATALOG = "Skills, which read_skill opens:"
@@ -65,6 +69,8 @@ class ToolAgent:
                 ending = self._drive(transcript)
         except Ending as early:
             ending = early
+        if ending.reason == "crash":
+            _warn_once(ending)
         done = transcript.messages[given:], transcript.replies, toolbox.skills_read
         episode = Episode(ending.answer, ending.reason, *done, ending.errors)
         errors = {"errors": ending.errors} if ending.errors else {}
@@ -110,3 +116,9 @@ class ToolAgent:
             *(skill.body for skill in skills if settings.inline_skills),
         ]
         return "\n\n".join(filter(None, parts))
+
+
+def _warn_once(ending: Ending) -> None:
+    cause = "\n".join(ending.errors.strip().splitlines()[-2:])
+    if _first_crashes.setdefault(cause, ending) is ending:  # One step, so threads cannot race.
+        logger.warning("The harness's loop.py crashed, so its episode has no answer:\n%s", cause)
