@@ -1,5 +1,6 @@
 """What all harness recipes share: admission, the gate, releases, resuming and the sealed tasks."""
 
+import dataclasses
 import json
 import os
 import random
@@ -398,3 +399,18 @@ def test_a_diff_is_one_that_git_applies(tmp_path):
 
 def test_the_config_knows_every_kind_of_file():
     assert load_config("base").search.kinds == config_values.FILE_KINDS == tuple(KINDS)
+
+
+def test_weights_that_the_gate_turned_down_do_not_go_live_with_new_files(lab):
+    lab.run("reefine", [], {"steps": 0})
+    first = lab.history.head()
+    refused = dataclasses.replace(first.weights, tensors_hash="refused")
+    lab.history.publish("training", 1, refused, pending=True, evidence={"gate/accepted": 0})
+    lab.run("reefine", [form(name="sums", description="Sums.", content="HINT " * 5)])
+    assert lab.history.head().files and lab.history.head().weights == first.weights
+
+
+def test_a_crash_of_the_harnesss_loop_is_shown(lab, caplog):
+    lab.seed({"loop.py": "def run(messages, ask, tool):\n    return mispelt_name\n"})
+    lab.run("reefine", [], {"search.frozen": True})
+    assert caplog.text.count("NameError: name 'mispelt_name'") == 1

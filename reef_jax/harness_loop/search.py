@@ -107,8 +107,14 @@ class Search:
             return None
         if "rollback" in wanted:
             return self.history.restore(wanted["rollback"], "rollback")
-        kept = {"receipts": record.get("receipts", ()), "companions": base.companions}
-        return self.history.publish("training", record["step"], base.weights, **kept, **wanted)
+        model = self._accepted_weights()
+        kept = {"receipts": record.get("receipts", ()), "companions": model.companions}
+        return self.history.publish("training", record["step"], model.weights, **kept, **wanted)
+
+    def _accepted_weights(self) -> Release:
+        """The newest release whose weights the gate has not turned down."""
+        releases = self.history.newest_first()
+        return next(r for r in releases if not r.pending or r.evidence.get("gate/accepted", True))
 
     def log(self, log: MetricsLog, *, prefix: str = "", **labels: str) -> None:
         """Writes the last step's line, curves and diffs."""
@@ -150,7 +156,7 @@ class Search:
             state=copy.deepcopy(last["state"]) if last.get("recipe") == self.config.recipe else {},
             folder=journal.folder,
             files=self._run.files,
-            weights=base.weights.tensors_hash or "",
+            weights=self._accepted_weights().weights.tensors_hash or "",
             episodes_before=journal.spent["episodes"],
             stored_scores=journal.scores,
             rejected=journal.rejected,
