@@ -146,3 +146,14 @@ def test_a_server_learns_from_scored_reports_and_keeps_its_critic_over_a_restart
         release.evidence["critic/value"] for release in RunDirectory(tmp_path).releases().all()[1:]
     ]
     assert values[0] == 0 != values[1]
+
+
+def test_a_server_goes_on_learning_from_a_finished_run(folder, tmp_path):
+    config = tiny.recipe_config("sao", folder, {"sao.critic_warmup": 0, "steps": 1})
+    reef_jax.run(config, tmp_path)
+    with served.server(config, tmp_path) as client:
+        for score in (0, 1):
+            body = {"score": score, "references": [client.chat(served.user("a")).receipt]}
+            client.post("/reef/report", json=body, headers={"x-reef-scenario": "default"})
+        served.until(lambda: client.status()["error"] or len(client.releases()) == 3)
+        assert not client.status()["error"]

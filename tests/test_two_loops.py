@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import reef_jax
 from reef_jax import UserError, load_config
+from reef_jax.core import preemption
 from reef_jax.experiments.two_loops import schedule
 from reef_jax.sampling.local_endpoint import LocalEndpoint
 from reef_jax.store.files import read_json
@@ -205,3 +206,18 @@ def test_turns_share_the_whole_budget_equally(budget, rounds, arm):
     assert sum(shares) == budget
     assert max(shares) == math.ceil(budget / len(turns))
     assert sum(turn.ends_round for turn in turns) == rounds
+
+
+def test_sigterm_in_a_sealed_score_stores_no_bad_score(configured, tmp_path, monkeypatch):
+    submit, calls = LocalEndpoint.submit, itertools.count()
+
+    def preempted_once(*arguments):
+        if next(calls) in range(5, 7):  # One episode in six may be dropped, and is tried twice.
+            preemption.requested.set()
+            raise preemption.PreemptedError
+        return submit(*arguments)
+
+    monkeypatch.setattr(LocalEndpoint, "submit", preempted_once)
+    with pytest.raises(preemption.PreemptedError):
+        reef_jax.run(configured(), tmp_path)
+    assert not list(tmp_path.glob("scores/*"))
