@@ -218,3 +218,9 @@ def test_a_generator_is_read_through_its_handle():
 def test_a_task_that_cannot_be_scored_is_named_when_the_data_loads(columns, cause):
     with pytest.raises(UserError, match=f"task 2: .*{cause}"):
         reward_with().check_golds([TASK, Task("?", "", columns, "task 2")])
+
+
+def test_a_test_that_catches_everything_is_not_taken_for_a_broken_one():
+    task = Task("?", "", {"tests": ["try: r = f(1)\nexcept: r = None\nassert r == 2"]})
+    reward_with().check_golds([task, Task("?", "", WITH_NAMES)])
+    assert score(RIGHT, task) == 1

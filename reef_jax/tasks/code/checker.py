@@ -135,19 +135,22 @@ for test in given["tests"]:
 # Runs each task's setup and tests up to their first call, with no solution.
 REHEARSAL = f"""{CALLER}
 def ask(name, arguments, keywords):
+    global has_called
     plain((arguments, keywords))
+    has_called = True
     raise Failed
 for number, suite in enumerate(given):
     print(number, file=report, flush=True)
     space = None
     for test in [None, *suite["tests"]]:
+        has_called = False
         try:
             space = prepare(suite) if test is None else exec(test, space) or space
-        except Failed:
-            if space is None:
-                break
         except BaseException as error:
-            sys.exit(f"{{type(error).__name__}}: {{error}}")
+            if not has_called:
+                sys.exit(f"{{type(error).__name__}}: {{error}}")
+        if test is None and has_called:
+            break
 print("done", file=report)
 """
 REHEARSED_TOGETHER = 1000
