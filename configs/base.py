@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
     config.experiment = ""  # homework or two_loops makes `run` carry out that experiment.
     config.steps = 100  # Raise it to extend a finished run.
     config.reward = "math"  # math, math_verify, code, code_partial, random, or module:function.
-    config.reward_timeout = 600.0  # Seconds for one call of your own reward or step scorer.
+    config.reward_timeout = 600.0  # Seconds for one call of your own reward, scorer or verifier.
 
     model = config.model = ConfigDict()
     model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A hub id or a folder.

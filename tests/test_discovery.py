@@ -118,6 +118,12 @@ def test_a_kill_or_a_broken_verifier_loses_nothing_and_changes_no_pick(
     assert outcome(tmp_path / "cut") == outcome(tmp_path / "whole")
 
 
+def test_a_verifier_that_never_returns_times_out(tmp_path, letters):
+    (tmp_path / "letters.py").write_text(f"{LETTERS}\ndef verify(text):\n    while True: pass")
+    with pytest.raises(RunError, match=r"`verify` .* passed reward_timeout"):
+        load_problem(letters["discover.problem"], Sandbox(load_config("base").sandbox), 0.1)
+
+
 def test_a_constant_score_moves_nothing(folder, tmp_path, letters):
     (tmp_path / "letters.py").write_text(LETTERS.replace("% 97", "* 0"))
     summary = reef_jax.run(tiny.recipe_config("ttt_discover", folder, letters), tmp_path / "run")

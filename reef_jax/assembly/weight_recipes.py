@@ -106,7 +106,8 @@ def _sao(parts: Parts) -> Built:
 
 def _discover(parts: Parts) -> Built:
     config, model = parts.config, parts.model
-    problem, seed = load_problem(config.discover.problem, Sandbox(config.sandbox))
+    sandbox = Sandbox(config.sandbox)
+    problem, seed = load_problem(config.discover.problem, sandbox, config.reward_timeout)
     # Not its whole file: a broken verifier must be mendable without losing the archive.
     parts.note_input("data.train", problem.module.STATEMENT + problem.module.SEED)
     summary = getattr(problem.module, "SUMMARY", "")

@@ -19,8 +19,10 @@ import numpy as np
 
 from reef_jax.core import preemption, user_code
 from reef_jax.core.errors import RunError, UserError, suggestion
+from reef_jax.core.user_calls import Caller, CallTimeoutError
 from reef_jax.sandbox.processes import Sandbox, scratch_folder
 from reef_jax.tasks.code.suites import BLOCK, parsed
+from reef_jax.tasks.rewards import LARGEST_SCORE
 from reef_jax.weight_loop.discover import problems
 
 RESULT_MARK, KEPT_OUTPUT = "\n<result>", 500
@@ -43,6 +45,7 @@ class Problem:
     name: str
     module: ModuleType
     sandbox: Sandbox
+    timeout: float  # Seconds for a call of one of the module's functions.
 
     @property
     def is_program(self) -> bool:
@@ -59,14 +62,15 @@ class Problem:
             reward = self._call("reward", attempt.score, invalid=())
         else:
             reward = attempt.score if self.sign > 0 else 1 / (1e-8 + attempt.score)
-        if not 0 <= reward < math.inf:
+        if not 0 <= reward <= LARGEST_SCORE:
             raise RunError(
-                f"{self.name} gave the reward {reward}. Define `reward(score)`, from 0 up."
+                f"{self.name} gave the reward {reward}. Define `reward(score)`, from 0 to "
+                f"{LARGEST_SCORE:g}."
             )
         return float(reward)
 
     def __reduce__(self) -> tuple:
-        return _open, (self.name, self.sandbox)
+        return _open, (self.name, self.sandbox, self.timeout)
 
     def attempts(self, texts: Sequence[str | None]) -> list[Attempt]:
         def one(text: str | None) -> Attempt:
@@ -124,7 +128,12 @@ class Problem:
 
     def _call(self, function: str, argument: Any, invalid: Any = ValueError) -> Any:
         try:
-            return getattr(self.module, function)(argument)
+            return Caller(getattr(self.module, function))(argument, seconds=self.timeout)
+        except preemption.PreemptedError:
+            raise
+        except CallTimeoutError as error:
+            limit = f"reward_timeout={self.timeout:g} seconds"
+            raise RunError(f"`{function}` of {self.name} passed {limit}.") from error
         except invalid as error:
             raise _InvalidError(str(error)) from error
         except (Exception, SystemExit) as error:
@@ -142,9 +151,9 @@ def _finite(text: str) -> float:
     return number
 
 
-def load_problem(name: str, sandbox: Sandbox) -> tuple[Problem, Attempt]:
+def load_problem(name: str, sandbox: Sandbox, timeout: float = 600.0) -> tuple[Problem, Attempt]:
     """With its seed, which must pass its own verifier."""
-    problem = _open(name, sandbox)
+    problem = _open(name, sandbox, timeout)
     if problem.is_program:
         sandbox.check()
     seed = problem.attempt(problem.module.SEED)
@@ -154,7 +163,7 @@ def load_problem(name: str, sandbox: Sandbox) -> tuple[Problem, Attempt]:
     return problem, seed
 
 
-def _open(name: str, sandbox: Sandbox) -> Problem:
+def _open(name: str, sandbox: Sandbox, timeout: float) -> Problem:
     shipped = [found.name for found in pkgutil.iter_modules(problems.__path__)]
     path = Path(name).expanduser()
     if name not in shipped and not path.is_file():
@@ -173,4 +182,4 @@ def _open(name: str, sandbox: Sandbox) -> Problem:
         raise UserError(f"Cannot load {name}: {user_code.describe_failure(error)}") from error
     if missing := [part for part in ("STATEMENT", "SEED", "verify") if not hasattr(module, part)]:
         raise UserError(f"{name} must define {' and '.join(missing)}.")
-    return Problem(name, module, sandbox)
+    return Problem(name, module, sandbox, timeout)
