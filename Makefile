@@ -46,11 +46,13 @@ results: install  ## The demo over three seeds, its control, and the base with r
 	$(BIN)/reef-jax eval --config=quickstart --config.sampling.max_new_tokens=256
 
 SAME_BASE := --config.eval.before_from=runs/svamp/svamp_grpo-seed0
-svamp: install  ## svamp_grpo over two seeds, and its shuffled-reward control.
+svamp: install  ## svamp_grpo over two seeds, its shuffled-reward control, and the base with a better prompt.
 	$(SWEEP) --out=runs/svamp --seeds=0 -- svamp_grpo
 	$(SWEEP) --out=runs/svamp --seeds=1 -- svamp_grpo $(SAME_BASE)
 	$(SWEEP) --out=runs/svamp --seeds=0 -- shuffled_control:svamp_grpo $(SAME_BASE)
 	$(BIN)/reef-jax report runs/svamp/*-seed*/ --out=runs/svamp/report.html
+	$(BIN)/reef-jax eval --config=svamp_grpo \
+		--config.data.system_prompt="Answer with one short sentence that shows the calculation."
 
 gsm8k: install  ## gsm8k_grpo on local copies of the GSM8K files.
 	$(BIN)/reef-jax run --config=gsm8k_grpo --workdir=runs/gsm8k_grpo \
