@@ -12,6 +12,7 @@ import time
 import pytest
 import served
 import tiny
+from test_discovery import LETTERS
 
 import reef_jax
 
@@ -142,8 +143,10 @@ def test_two_processes_serve_and_learn_and_a_follower_notices_the_leaders_death(
 def test_every_weight_recipe_runs_on_two_processes(folder, tmp_path):
     common = MESH | {"steps": 2, "model.scan_layers": True, "sao.critic_warmup": 0, "prm.steps": 2}
     common |= {"prm.eval_size": 2, "executor.max_new_tokens": 6, "distil.episodes": 4}
+    (tmp_path / "letters.py").write_text(LETTERS)  # Its scores differ, so there are updates.
+    common["discover.problem"] = tmp_path / "letters.py"
     own = {
-        "code_agent_grpo": {"reward": "code"},
+        "code_agent_grpo": {"reward": "code", "loss.kl_coef": 0},  # All fail, and it still steps.
         "distil": {
             "eval.pass_reward": 0.0,
             "sampling.temperature": 1.0,
