@@ -82,8 +82,7 @@ class Discover(Recipe):
             return [], {}
         # If all are constant one stays, with no advantage, so that the KL term still acts.
         kept = [group for group in groups if advantages.has_spread(group.rewards)]
-        if not (kept or self.has_had_spread):  # At the starting weights, that term is rounding.
-            return [], {}
+        has_had_spread = self.has_had_spread or bool(kept)
         kept = kept or list(groups[:1])
         samples, gains, betas = list[Sample](), list[float](), []
         for number, group in enumerate(kept):
@@ -96,10 +95,11 @@ class Discover(Recipe):
             )
         metrics = {"discover/beta": float(np.median(betas))}
         gaps = [np.zeros(len(sample.token_ids)) for sample in samples]
-        if config.discover.kl_coef:
+        # At the starting weights the gaps are only rounding, which Adam would scale up.
+        if config.discover.kl_coef and has_had_spread:
             scores = self.reference(list(map(query_for, samples)))
             gaps = [s.behaviour_logp - r.logp for s, r in zip(samples, scores, strict=True)]
-        self.has_had_spread = True
+        self.has_had_spread = has_had_spread
         shaped, metrics["discover/kl"] = advantages.with_centred_kl(
             gains, gaps, config.discover.kl_coef
         )
