@@ -63,7 +63,7 @@ homework: install  ## homework_cpu over three seeds, its frozen control, and the
 		--config.data.train="$(GSM8K)/test.jsonl"
 	$(SWEEP) --out=runs/homework --seeds=0 -- frozen_control \
 		--config.data.train="$(GSM8K)/test.jsonl"
-	$(BIN)/python -m reef_jax.experiments.homework.picture docs/homework.png runs/homework/*
+	$(BIN)/python -m reef_jax.experiments.homework.results docs/homework.png runs/homework/*
 
 harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours, and their table.
 	$(SWEEP) --out=runs/harness --seeds=0,1,2 -- gepa

@@ -8,7 +8,7 @@ import served
 from served import completion
 
 import reef_jax
-from reef_jax.core.tool_format import tool_call
+from reef_jax.core.reply_format import tool_call
 from reef_jax.store.files import read_json
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import open_tree, write_folder

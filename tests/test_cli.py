@@ -10,7 +10,6 @@ import tiny
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import reef_jax
-from reef_jax.model import known_shapes
 from reef_jax.model.tensor_files import TensorFolder
 
 TRAINED = {"model.lora_rank": 4, "data.eval_size": 4, "eval.pass_reward": 0.5, "release.every": 1}
@@ -148,7 +147,7 @@ def test_tasks_and_verify_print_one_json_line_each(cli, tmp_path):
 @pytest.mark.parametrize("weights", [[], ["--random_weights"]])
 def test_bench_does_the_whole_workload(cli, folder, opened, monkeypatch, weights):
     architecture = opened[0].policy.settings.architecture
-    monkeypatch.setitem(known_shapes.KNOWN_SHAPES, str(folder), architecture)
+    monkeypatch.setitem(architecture.KNOWN_SHAPES, str(folder), architecture)
     done = cli("bench", f"--config.model.name={folder}", "--steps=2", "--json", *weights)
     report = json.loads(done.out)
     assert (report["replies"], report["new_tokens"], len(report["each_step_seconds"])) == (

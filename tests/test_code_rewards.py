@@ -11,7 +11,7 @@ import tiny
 from reef_jax import RunError, Task, UserError, load_config
 from reef_jax.core.records import Prompt
 from reef_jax.sandbox import bubblewrap
-from reef_jax.tasks.code import generated
+from reef_jax.tasks import generated
 from reef_jax.tasks.rewards import load_reward
 from reef_jax.tasks.sources import Source, read_tasks
 
@@ -133,7 +133,7 @@ def test_humaneval_and_mbpp_files_load_and_score(tmp_path):
 
 
 def test_generated_splits_share_no_task_and_no_constant_passes_one():
-    train, held_out = (generated.generate(split, 4096) for split in ("train", "eval"))
+    train, held_out = (generated.code_problems(split, 4096) for split in ("train", "eval"))
     assert len(held_out) >= 128 and not {t.question for t in train} & {t.question for t in held_out}
     assert all(
         len({test.partition(" == ")[2] for test in t["tests"]}) > 1 for t in train + held_out

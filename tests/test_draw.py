@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reef_jax.sampling.draw import draw, truncate
+from reef_jax.sampling.decode import draw, truncate
 
 PROBABILITIES = np.array([0.02, 0.3, 0.03, 0.05, 0.25, 0.01, 0.04, 0.2, 0.06, 0.025, 0.015])
 ROWS = 20_000

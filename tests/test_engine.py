@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from reef_jax import RunError
 from reef_jax.model.hosts import calls
-from reef_jax.sampling.conversations import Conversations, HeldWeights, Job
-from reef_jax.sampling.engine import Engine
-from reef_jax.sampling.replies import Reply
+from reef_jax.sampling.engine import Conversations, Engine, Generation, HeldWeights
+from reef_jax.sampling.sampler import Reply
 
 CONTEXT = 640  # Long enough to be read in blocks.
 
@@ -30,7 +29,7 @@ def releases(opened):
 
 
 def submit(conversations, held, prompt, length=12, **options):
-    job = Job(
+    job = Generation(
         held, Reply(tiny.request(prompt, max_new_tokens=length, min_new_tokens=length, **options))
     )
     conversations.submit(job)

@@ -16,7 +16,7 @@ from reef_jax.agent.logs import as_line
 from reef_jax.assembly.parts import Parts
 from reef_jax.assembly.weight_recipes import BUILDERS
 from reef_jax.core.endpoint import Sampled
-from reef_jax.core.tool_format import tool_call
+from reef_jax.core.reply_format import tool_call
 from reef_jax.learning.turns import join_turns
 from reef_jax.store.run_directory import RunDirectory
 

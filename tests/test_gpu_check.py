@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import pytest
 
 from reef_jax.bench import device_checks
-from reef_jax.model import kernels
-from reef_jax.model.known_shapes import known_shape
+from reef_jax.model import attention
+from reef_jax.model.architecture import known_shape
 
 SCRIPT = Path(__file__).parents[1] / "third_party" / "gpu_check.py"
 
@@ -67,5 +67,5 @@ def test_without_a_gpu_the_real_shapes_are_not_started(tmp_path):
 @pytest.mark.pods
 def test_a_kernel_that_lets_replies_see_each_other_fails_the_check(monkeypatch):
     monkeypatch.setattr(device_checks, "ROW_TOKENS", (128,))
-    monkeypatch.setattr(kernels, "SIBLING_PENALTY", jnp.float32(0))
+    monkeypatch.setattr(attention, "SIBLING_PENALTY", jnp.float32(0))
     assert not device_checks.attention(known_shape("tiny"))["passed"]

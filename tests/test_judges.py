@@ -12,10 +12,8 @@ from reef_jax import UserError, load_config
 from reef_jax.core.endpoint import Query, Scores
 from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.experiments.homework import student
-from reef_jax.judging.examples import BUILT_IN, load_examples
-from reef_jax.judging.labels import LabelJudge
-from reef_jax.judging.turns import Exchange
-from reef_jax.judging.votes import Panel, VotingJudge, WithHints, read_vote
+from reef_jax.judging.labels import BUILT_IN, LabelJudge, load_examples
+from reef_jax.judging.votes import Exchange, Panel, VotingJudge, WithHints, read_vote
 from reef_jax.learning.scorer import LocalScorer
 
 

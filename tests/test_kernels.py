@@ -15,7 +15,7 @@ import reef_jax
 from reef_jax.assembly import models
 from reef_jax.core.endpoint import ChatRequest
 from reef_jax.learning.batches import Packing, pack
-from reef_jax.model.kernels import row_attention
+from reef_jax.model.attention import row_attention
 
 pytestmark = pytest.mark.pods
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from reef_jax import UserError
 from reef_jax.assembly import models
+from reef_jax.model.architecture import known_shape
 from reef_jax.model.attention import Layout, packed_attention
-from reef_jax.model.known_shapes import known_shape
-from reef_jax.model.matmul import project
+from reef_jax.model.cpu import project
 from reef_jax.model.tensor_files import TensorFolder, write_tensors
 from reef_jax.model.weights import stored_form
 

@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reef_jax import UserError
-from reef_jax.core.fates import OPEN, REASONS, Fate
 from reef_jax.core.releases import BaseModel, Release, ReleaseWeights
-from reef_jax.store.records import Records
+from reef_jax.store.records import OPEN, REASONS, Fate, Records
 from reef_jax.store.trees import open_tree, read_folder, store_tree
 
 NAME = "it's; DROP TABLE records"

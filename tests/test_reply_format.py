@@ -11,8 +11,7 @@ from tokenizers import Tokenizer
 
 from reef_jax import Task, UserError, math_reward
 from reef_jax.core.chat import Chat
-from reef_jax.core.reply_format import ReplyFormat
-from reef_jax.core.tool_format import tool_call
+from reef_jax.core.reply_format import ReplyFormat, tool_call
 
 FAULTS = Path(__file__).parent / "data" / "faults"
 SCHEMA = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}

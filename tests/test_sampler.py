@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 
 from reef_jax import RunError, UserError
 from reef_jax.core.buckets import bucket
-from reef_jax.sampling import scheduler as scheduling
+from reef_jax.sampling import sampler as scheduling
 from reef_jax.sampling.cache import CacheShape
-from reef_jax.sampling.replies import Reply
-from reef_jax.sampling.scheduler import Scheduler
+from reef_jax.sampling.sampler import Reply, Scheduler
 
 
 def favouring(weights, token):

@@ -11,12 +11,10 @@ import pytest
 import tiny
 from test_records import NAME, release
 
-from reef_jax.core.fates import Fate
 from reef_jax.learning.batches import Packing, pack
-from reef_jax.learning.learner import objective_for
-from reef_jax.learning.step import Step, make_optimizer
+from reef_jax.learning.learner import TrainStep, make_optimizer, objective_for
 from reef_jax.sampling import decode
-from reef_jax.store.records import Records
+from reef_jax.store.records import Fate, Records
 
 # Not getrusage, whose peak starts from that of the parent process.
 MEASURED = """import sys; from reef_jax.cli.main import main
@@ -48,7 +46,7 @@ def test_ten_times_the_records_cost_an_update_no_more_work(tmp_path):
 
 def test_ten_times_the_length_takes_at_most_ten_times_the_workspace(opened, folder):
     (model, weights), config = opened, tiny.config_for(folder)
-    step = Step(objective_for(config, model.policy), make_optimizer(config.optimizer), weights)
+    step = TrainStep(objective_for(config, model.policy), make_optimizer(config.optimizer), weights)
 
     def workspaces(length):
         sample = tiny.sample(0, length // 2, length // 2)

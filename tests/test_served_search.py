@@ -9,7 +9,7 @@ from reef_client import ReefClient
 from searches import form, in_order, skill
 from served import assistant, completion, until, user
 
-from reef_jax.core.tool_format import tool_call
+from reef_jax.core.reply_format import tool_call
 
 DEFAULT = {"x-reef-scenario": "default"}
 NEW = form(action="create_skill", name="sums", description="For sums.", content="HINT " * 5)

@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from served import assistant, user
 
-from reef_jax.core.fates import Fate
-from reef_jax.core.tool_format import tool_call
+from reef_jax.core.reply_format import tool_call
+from reef_jax.store.records import Fate
 from reef_jax.weight_loop.openclaw.sessions import Sessions, Turn
 
 

@@ -11,12 +11,12 @@ import optax
 import pytest
 
 from reef_jax.core.endpoint import Scores
-from reef_jax.experiments.homework import grading
+from reef_jax.experiments.homework import student
 from reef_jax.judging import votes as voting
-from reef_jax.learning import advantages, distillation, losses
+from reef_jax.learning import advantages, losses
 from reef_jax.learning.batches import sample_weights
+from reef_jax.learning.losses import read_logits
 from reef_jax.learning.scalar_model import scalar_loss
-from reef_jax.learning.scoring import read_logits
 from reef_jax.weight_loop.discover.archive import Archive, State, Visit
 
 DEFAULT = Path(__file__).parent / "data" / "weight-recipes.json"
@@ -93,7 +93,7 @@ def topk_select_loss(student_logits, teacher_logits, tokens, rewards, mask, k, t
         teachers = [
             scores(read(each, tokens[row], own.top_ids[row]), mask[row]) for each in candidates
         ]
-        chosen = distillation.select_topk(scores(own, (row, mask[row])), teachers, **rest)
+        chosen = advantages.select_topk(scores(own, (row, mask[row])), teachers, **rest)
         selected[row, mask[row]], pushes[row, mask[row]] = chosen
 
     def loss(logits):
@@ -118,7 +118,7 @@ def topk_select_loss(student_logits, teacher_logits, tokens, rewards, mask, k, t
 
 
 def combined_token_loss(teacher_logp, rewards, w_rl, w_opd, **rest):
-    combined = np.array(rest["mask"]) * distillation.token_advantages(
+    combined = np.array(rest["mask"]) * advantages.token_advantages(
         w_rl * np.array(rewards)[:, None],
         np.array(teacher_logp),
         np.array(rest["old_logp"]),
@@ -141,16 +141,16 @@ def topk_reverse_kl(student_logits, teacher_ids, teacher_logp, mask):
 
 
 def homework_verdict(reply, gold):
-    graded = grading.grade(reply, gold)
+    graded = student.grade(reply, gold)
     return vars(graded) | {"passed": graded.passed, "passed_lenient": graded.passed_lenient}
 
 
 def homework_curve(passed, bold, bullet, numbered):
     return {
-        "pass_rate": grading.rolling_rate(passed),
-        "bold_rate": grading.rolling_rate(bold),
-        "list_rate": grading.rolling_rate(np.logical_or(bullet, numbered)),
-        "adaptation_session": grading.adaptation_session(passed),
+        "pass_rate": student.rolling_rate(passed),
+        "bold_rate": student.rolling_rate(bold),
+        "list_rate": student.rolling_rate(np.logical_or(bullet, numbered)),
+        "adaptation_session": student.adaptation_session(passed),
     }
 
 

@@ -3,8 +3,8 @@ import re
 import pytest
 
 from reef_jax import UserError, load_config
+from reef_jax.tasks.generated import DIFFICULTIES, word_problems
 from reef_jax.tasks.splits import load_splits
-from reef_jax.tasks.word_problems import GENERATORS, generate
 
 
 def splits(**data):
@@ -18,17 +18,17 @@ def steps_of(question):
     return [int(re.search(r"\d+", sentence)[0]) for sentence in (first, *changes)], operators
 
 
-@pytest.mark.parametrize("name", GENERATORS)
+@pytest.mark.parametrize("name", DIFFICULTIES)
 def test_generated_answers_follow_from_the_text(name):
-    for task in generate(name, "train", 300):
+    for task in word_problems(name, "train", 300):
         (total, *operands), operators = steps_of(task.question)
         for operator, n in zip(operators, operands, strict=True):
             total = {"+": total + n, "-": total - n, "*": total * n, "/": total / n}[operator]
         assert total == int(task.answer) > 0
-        assert len(operators) == GENERATORS[name].operations
+        assert len(operators) == DIFFICULTIES[name].operations
 
 
-@pytest.mark.parametrize("name", GENERATORS)
+@pytest.mark.parametrize("name", DIFFICULTIES)
 def test_no_calculation_is_in_both_generated_splits_and_they_repeat(name):
     train, held_out = splits(train=name, eval_size=256)
     seen, unseen = (

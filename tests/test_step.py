@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reef_jax import load_config
-from reef_jax.learning.step import Step, make_optimizer
+from reef_jax.learning.learner import TrainStep, make_optimizer
 
 
 def linear_loss(params, frozen, slope):
@@ -16,7 +16,7 @@ def linear_loss(params, frozen, slope):
 def make(optimizer):
     placed = NamedSharding(Mesh(jax.devices()[:1], ("data",)), PartitionSpec())
     params = {"w": jax.device_put(np.ones(2, np.float32), placed)}
-    step = Step(linear_loss, optimizer, params)
+    step = TrainStep(linear_loss, optimizer, params)
     return step, step.init(params)
 
 

@@ -8,10 +8,8 @@ from served import assistant, user
 
 from reef_jax.assembly import models
 from reef_jax.core.endpoint import Query
-from reef_jax.core.fates import Fate
-from reef_jax.learning.drift import relative_change
-from reef_jax.learning.scorer import LocalScorer
-from reef_jax.store.records import Record
+from reef_jax.learning.scorer import LocalScorer, relative_change
+from reef_jax.store.records import Fate, Record
 from reef_jax.weight_loop.openclaw.teaching import Teaching, with_hint
 
 HINT, REPLY = "Answer in one word.", tiny.ids(10)

@@ -17,7 +17,7 @@ from reef_jax.agent.tools import Tool
 from reef_jax.agent.transcript import Transcript
 from reef_jax.core.endpoint import Endpoint, Json
 from reef_jax.core.records import Checked, Message, with_system_prompt
-from reef_jax.core.tool_format import arguments_of, as_plain_chat
+from reef_jax.core.reply_format import arguments_of, as_plain_chat
 from reef_jax.sandbox.processes import Sandbox
 
 logger = logging.getLogger(__name__)

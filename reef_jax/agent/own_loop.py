@@ -17,9 +17,9 @@ import pydantic
 from reef_jax.agent.episodes import Ending
 from reef_jax.agent.transcript import Transcript
 from reef_jax.core.errors import EndpointError, UserError
-from reef_jax.core.tool_format import tool_call
+from reef_jax.core.reply_format import tool_call
 from reef_jax.sandbox import bubblewrap
-from reef_jax.sandbox.processes import Outcome, Sandbox, scratch_folder
+from reef_jax.sandbox.processes import Finished, Sandbox, scratch_folder
 
 LONGEST_LINE, MOST_TOOL_CALLS = 4 << 20, 1000
 INSIDE = """
@@ -70,7 +70,7 @@ def drive(source: str, transcript: Transcript, sandbox: Sandbox) -> Ending:
     ours, theirs = socket.socketpair()
     given = json.dumps({"source": source, "messages": transcript.messages})
 
-    def run() -> Outcome:
+    def run() -> Finished:
         argv = [str(bubblewrap.interpreter()), "-c", INSIDE, str(theirs.fileno())]
         seconds = max(0.001, transcript.deadline - time.monotonic())
         with theirs, scratch_folder() as empty:

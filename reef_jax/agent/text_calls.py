@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from reef_jax.agent.tools import Tool
 from reef_jax.core.endpoint import Json
-from reef_jax.core.tool_format import describe_tools, read_calls, tool_call
+from reef_jax.core.reply_format import describe_tools, read_calls, tool_call
 
 FENCE = re.compile(r"^```(python|py|sh|bash|shell)[ \t]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FENCED = {"python": "python", "shell": "sh"}

@@ -12,7 +12,7 @@ from reef_jax.agent.extensions import Extension
 from reef_jax.agent.files import Workspace
 from reef_jax.agent.harness import Harness
 from reef_jax.agent.tools import Tool, ToolError
-from reef_jax.sandbox.processes import Outcome, Sandbox
+from reef_jax.sandbox.processes import Finished, Sandbox
 
 CODE_TOOLS = {"shell", "python"}
 
@@ -116,7 +116,7 @@ class Toolbox:
         return note or "It does not pass."
 
 
-def _report(outcome: Outcome) -> str:
+def _report(outcome: Finished) -> str:
     ending = (
         f"[stopped at the limit on {outcome.limit}]"
         if outcome.limit

@@ -6,7 +6,7 @@ from typing import Any
 
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import suggestion
-from reef_jax.core.tool_format import arguments_of
+from reef_jax.core.reply_format import arguments_of
 
 PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),

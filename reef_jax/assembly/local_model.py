@@ -15,16 +15,13 @@ from reef_jax.assembly.models import (
 )
 from reef_jax.core.config_values import NO_GATE, ONLINE_RECIPES
 from reef_jax.core.endpoint import Endpoint, Scorer
-from reef_jax.core.faults import Faults
+from reef_jax.core.errors import Faults
 from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.core.releases import ReleaseWeights
-from reef_jax.judging.examples import load_examples
-from reef_jax.judging.labels import LabelJudge
-from reef_jax.judging.turns import Judge
-from reef_jax.judging.votes import Panel, VotingJudge, WithHints
-from reef_jax.learning.drift import Drift
-from reef_jax.learning.scorer import LocalScorer
-from reef_jax.model.policy import Weights
+from reef_jax.judging.labels import LabelJudge, load_examples
+from reef_jax.judging.votes import Judge, Panel, VotingJudge, WithHints
+from reef_jax.learning.scorer import Drift, LocalScorer
+from reef_jax.model.decoder import Weights
 from reef_jax.model.weights import new_adapter
 from reef_jax.store.records import Records
 from reef_jax.store.run_directory import RunDirectory

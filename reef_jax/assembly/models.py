@@ -21,16 +21,14 @@ from reef_jax.core.releases import BaseModel, Lora
 from reef_jax.learning.learner import Learner
 from reef_jax.model import weights as model_weights
 from reef_jax.model.architecture import Architecture, read_architecture
-from reef_jax.model.decoder import DecoderSettings
+from reef_jax.model.decoder import DecoderSettings, Policy, Weights
 from reef_jax.model.hosts.calls import on_all_hosts
 from reef_jax.model.hub import ModelFolder, find_model
-from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.runtime import Issue, issue_here, prepare_runtime
 from reef_jax.model.sharding import make_mesh
 from reef_jax.model.tensor_files import TensorFolder
 from reef_jax.model.weights import in_compute_type
-from reef_jax.sampling.conversations import Conversations, HeldWeights
-from reef_jax.sampling.engine import Engine
+from reef_jax.sampling.engine import Conversations, Engine, HeldWeights
 from reef_jax.sampling.local_endpoint import LocalEndpoint
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.store.run_directory import RunDirectory

@@ -18,7 +18,7 @@ from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.core.records import Prompt
 from reef_jax.core.releases import BaseModel
 from reef_jax.learning.scorer import LocalScorer
-from reef_jax.model.policy import Weights
+from reef_jax.model.decoder import Weights
 from reef_jax.model.runtime import Issue, issue_here
 from reef_jax.model.weights import new_adapter
 from reef_jax.sampling.local_endpoint import LocalEndpoint

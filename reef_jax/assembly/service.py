@@ -12,7 +12,7 @@ from reef_jax.assembly.searching import Plan, open_policy
 from reef_jax.core.config_checks import check_serving_config
 from reef_jax.core.config_values import HARNESS_RECIPES, ONLINE_RECIPES
 from reef_jax.core.endpoint import Endpoint
-from reef_jax.core.faults import Faults
+from reef_jax.core.errors import Faults
 from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.core.releases import DEFAULT_SCENARIO, BaseModel, ReleaseWeights
 from reef_jax.harness_loop.served import ServedSearch

@@ -13,11 +13,10 @@ from reef_jax.agent.logs import read_log
 from reef_jax.agent.loop import ToolAgent
 from reef_jax.assembly.models import Model
 from reef_jax.assembly.parts import FrozenModel, Parts
-from reef_jax.core import user_code
+from reef_jax.core import plugins
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Prompt, Task
-from reef_jax.judging.examples import Example
-from reef_jax.judging.labels import LabelJudge
+from reef_jax.judging.labels import Example, LabelJudge
 from reef_jax.learning.scalar_model import ScalarLearner
 from reef_jax.sandbox.processes import Sandbox
 from reef_jax.store.files import write_text
@@ -72,7 +71,7 @@ def _step_scorer(parts: Parts, labelled: Sequence[Labelled]) -> StepScorer:
         learner = ScalarLearner(config, model.policy, parts.base, loss, rate)
         return RewardModel(config, model.chat, learner, learner.first)
     if name != "judge":
-        function = user_code.load_function("process.scorer", name, ("task", "steps"))
+        function = plugins.load_function("process.scorer", name, ("task", "steps"))
         return scorers.by_program(name, function, config.reward_timeout)
     if config.judge.mode == "votes":
         return scorers.by_votes(parts.frozen_endpoint("judge"), config.judge)

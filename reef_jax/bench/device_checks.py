@@ -26,10 +26,9 @@ from reef_jax.core.errors import RunError
 from reef_jax.core.records import Sample
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.learning.batches import Microbatch, Packing, pack
-from reef_jax.learning.scoring import score
-from reef_jax.model.architecture import Architecture
-from reef_jax.model.known_shapes import KNOWN_SHAPES, known_shape
-from reef_jax.model.policy import Policy, Weights
+from reef_jax.learning.losses import score
+from reef_jax.model.architecture import KNOWN_SHAPES, Architecture, known_shape
+from reef_jax.model.decoder import Policy, Weights
 from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.tensor_files import write_tensors
 from reef_jax.model.weights import random_base, stored_form
@@ -122,7 +121,7 @@ def serve_and_learn(shape: Architecture) -> Json:
 
     from reef_jax.assembly.service import running_server
     from reef_jax.checkpoints.audit import audit
-    from reef_jax.serving.app import configured_tokens
+    from reef_jax.serving.server import configured_tokens
     from reef_jax.store.metrics import read_metrics
     from reef_jax.store.run_directory import RunDirectory
 

@@ -12,12 +12,14 @@ from ml_collections import ConfigDict
 from reef_jax.assembly.service import running_server
 from reef_jax.core.config import with_overrides
 from reef_jax.core.errors import RunError, UserError
-from reef_jax.serving.app import configured_tokens
+from reef_jax.serving.server import configured_tokens
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.tasks.sources import Source, read_tasks
 
 
-def measure(config: ConfigDict, *, clients: int, rounds: int, tasks: str | None) -> dict[str, Any]:
+def time_server(
+    config: ConfigDict, *, clients: int, rounds: int, tasks: str | None
+) -> dict[str, Any]:
     """Medians over rounds. Every request has a question of its own, and a full-length reply."""
     local = {"recipe": "none", "experiment": "", "server.host": "127.0.0.1", "server.port": 0}
     config, length = with_overrides(config, local), config.sampling.max_new_tokens

@@ -16,9 +16,15 @@ import jinja2
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import ContextError, UserError
 from reef_jax.core.records import Message
-from reef_jax.core.tool_format import CALL_END, CALL_START, arguments_of, as_plain_chat
+from reef_jax.core.reply_format import (
+    CALL_END,
+    CALL_START,
+    REASONING_END,
+    REASONING_START,
+    arguments_of,
+    as_plain_chat,
+)
 
-REASONING_START, REASONING_END = "<think>", "</think>"
 # A reply is read by these, so they stay in its text even if the tokenizer calls them special.
 MARKERS = (REASONING_START, REASONING_END, CALL_START, CALL_END)
 CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")

@@ -13,7 +13,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from reef_jax.core import user_code
+from reef_jax.core import plugins
 from reef_jax.core.errors import UserError, suggestion
 
 SHIPPED = "reef_jax.configs"
@@ -39,7 +39,7 @@ def load_config(source: str, overrides: Mapping[str, Any] | None = None) -> Conf
         raise
     except Exception as error:
         # For a misspelt key, ml_collections prints the whole section before its suggestion.
-        cause = re.sub(r"Other fields present: .*\}\W*n?", "", user_code.describe_failure(error))
+        cause = re.sub(r"Other fields present: .*\}\W*n?", "", plugins.describe_failure(error))
         raise UserError(f"Cannot load {source}: {cause}") from error
     if not isinstance(config, ConfigDict):
         raise UserError(
@@ -55,7 +55,7 @@ def load_config(source: str, overrides: Mapping[str, Any] | None = None) -> Conf
 
 def _import_config(name: str) -> ModuleType:
     if Path(name).expanduser().is_file():
-        return user_code.import_file(Path(name).expanduser())
+        return plugins.import_file(Path(name).expanduser())
     if name in shipped_names():
         return importlib.import_module(f"{SHIPPED}.{name}")
     raise UserError(

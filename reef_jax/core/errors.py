@@ -1,8 +1,10 @@
-"""The failures that are reported by message, without a traceback."""
+"""The failures that are reported by message, and those that a running server has now."""
 
+import contextlib
 import difflib
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class UserError(ValueError):
@@ -55,3 +57,31 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+logger = logging.getLogger(__name__)
+
+EXPECTED = (OSError, RunError, UserError)  # Their messages say it all.
+
+
+class Faults:
+    def __init__(self) -> None:
+        self._current: dict[str, str] = {}
+
+    @contextlib.contextmanager
+    def watching(self, what: str) -> Iterator[None]:
+        """An exception in the block goes on its way, and stays in the status."""
+        try:
+            yield
+        except ConflictError:  # The client's mistake, which says nothing about the server.
+            raise
+        except Exception as error:
+            message = f"{what} failed: {str(error) or type(error).__name__}"
+            if self._current.get(what) != message:
+                logger.error("%s", message, exc_info=not isinstance(error, EXPECTED))
+            self._current[what] = message
+            raise
+        self._current.pop(what, None)
+
+    def summary(self) -> str | None:
+        return "\n".join(list(self._current.values())) or None

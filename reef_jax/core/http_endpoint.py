@@ -16,9 +16,8 @@ from typing import Any
 import httpx
 from ml_collections import ConfigDict
 
-from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json
+from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json, settle
 from reef_jax.core.errors import EndpointError, UserError
-from reef_jax.core.futures import settle
 
 RECEIPT_HEADER, RELEASE_HEADER = "x-reef-agent-record-id", "x-reef-release-id"
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 120.0

@@ -1,15 +1,172 @@
-"""Splits sampled text into reasoning, the answer and tool calls, whole or while it grows.
+"""Reads reasoning, the answer and tool calls out of sampled text, and writes calls as text.
 
 Whatever `so_far` gives for the start of a text begins what `whole` gives for all of it, so a
 stream never has to take anything back.
 """
 
+import contextlib
+import functools
+import json
+import operator
+import re
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from reef_jax.core.chat import REASONING_END, REASONING_START
 from reef_jax.core.endpoint import Json
-from reef_jax.core.tool_format import OPENING, OPENINGS, read_calls
+from reef_jax.core.records import Message
+
+REASONING_START, REASONING_END = "<think>", "</think>"
+CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+FUNCTION_START, FUNCTION_END = "<function=", "</function>"
+OPENINGS = (CALL_START, FUNCTION_START)
+OPENING = re.compile("|".join(OPENINGS))
+FUNCTION = re.compile(r"\s*<function=([^>\n]+)>\s*")
+# A value may quote any of these tags, so it ends only at one that the next tag follows.
+PARAMETER = re.compile(
+    r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|</function>)", re.DOTALL
+)
+SPACE = re.compile(r"\s*")
+JSON_TYPES = {
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
+    "null": (type(None),),
+}
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+INSTRUCTIONS = (
+    "These tools are available:\n{tools}\nTo use one, write "
+    f'{CALL_START}{{{{"name": "its name", "arguments": {{{{...}}}}}}}}{CALL_END} and wait.'
+)
+
+
+def read_calls(text: str, tools: Sequence[Json]) -> tuple[str, list[Json]]:
+    """The text outside the calls, and the calls. If one cannot be read, all of it is text."""
+    offered = {tool["function"]["name"]: tool["function"] for tool in tools}
+    with contextlib.suppress(RecursionError, ValueError):  # Llama 3 replies with one bare object.
+        if (call := _named_call(json.loads(text)))["function"]["name"] in offered:
+            return "", [call]
+    outside, calls, at = "", [], 0
+    try:
+        while opening := OPENING.search(text, at):
+            outside += text[at : opening.start()]
+            if opening[0] == CALL_START:
+                call, at = _read_call(text, opening.end(), offered)
+                at = _past(CALL_END, text, at)
+            else:
+                call, at = _read_call(text, opening.start(), offered)
+                if call["function"]["name"] not in offered:
+                    return text, []
+            calls.append(call)
+    except (RecursionError, ValueError):
+        return text, []
+    return ((outside + text[at:]).rstrip(), calls) if calls else (text, [])
+
+
+def _read_call(text: str, at: int, offered: Json) -> tuple[Json, int]:
+    """The call that starts there, and its end. Anything else is a ValueError."""
+    if not (tagged := FUNCTION.match(text, at)):
+        value, at = json.JSONDecoder().raw_decode(text, _past("", text, at))
+        return _named_call(value), at
+    name, at = tagged[1], tagged.end()
+    arguments: Json = {}
+    if text.startswith("{", at):  # Llama 3.1.
+        arguments, at = json.JSONDecoder().raw_decode(text, at)
+    while parameter := PARAMETER.match(text, at):  # Qwen3-Coder and Qwen3.5.
+        arguments[parameter[1]] = _typed(offered.get(name, {}), parameter[1], parameter[2])
+        at = parameter.end()
+    return tool_call(name, arguments), _past(FUNCTION_END, text, at)
+
+
+def _past(tag: str, text: str, at: int) -> int:
+    """The position after any space and then this tag."""
+    space = SPACE.match(text, at)
+    if not space or not text.startswith(tag, space.end()):
+        raise ValueError(tag)
+    return space.end() + len(tag)
+
+
+def _named_call(value: Any) -> Json:
+    match value:
+        case {"name": str(name), **rest} if name.isprintable():
+            arguments = rest.get("arguments", rest.get("parameters", {}))
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if isinstance(arguments, dict):
+                return tool_call(name, arguments)
+    raise ValueError(value)
+
+
+def _typed(function: Json, key: str, text: str) -> Any:
+    """Tags hold only text, so the tool's schema says whether `12` is a number."""
+    with contextlib.suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        schema = function["parameters"]
+        names = _type_names(schema["properties"][key], schema)
+        value = json.loads(PYTHON_WORDS.get(text.strip(), text))
+        fits = any(type(value) in JSON_TYPES.get(name, ()) for name in names)
+        if fits or (names and "string" not in names):
+            return value
+    return text
+
+
+def _type_names(schema: Json, root: Json, depth: int = 3) -> set[str]:
+    """Through the unions, references and lists of values that Pydantic writes."""
+    named = schema.get("type", [])
+    names = {named} if isinstance(named, str) else set(named)
+    for value in schema.get("enum", [schema["const"]] if "const" in schema else []):
+        names |= {name for name, types in JSON_TYPES.items() if type(value) in types} or {"string"}
+    parts = [part for key in ("anyOf", "oneOf", "allOf") for part in schema.get(key, [])]
+    if "$ref" in schema:
+        parts.append(functools.reduce(operator.getitem, schema["$ref"].split("/")[1:], root))
+    return names.union(*(_type_names(part, root, depth - 1) for part in parts[:16] if depth))
+
+
+def tool_call(name: str, arguments: Json, call_id: str | None = None) -> Json:
+    text = json.dumps(arguments, ensure_ascii=False).encode(errors="replace").decode()
+    call_id = call_id or f"call_{uuid.uuid4().hex[:24]}"
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def arguments_of(call: Json) -> Any:
+    """The parsed arguments, or their text if that is not JSON."""
+    text = call["function"]["arguments"]
+    try:
+        return json.loads(text or "{}")
+    except (RecursionError, ValueError):
+        return text
+
+
+def with_calls_as_text(message: Message) -> str:
+    calls = [
+        {"name": call["function"]["name"], "arguments": arguments_of(call)}
+        for call in message.get("tool_calls") or ()
+    ]
+    written = [CALL_START + json.dumps(call, ensure_ascii=False) + CALL_END for call in calls]
+    return "\n".join(filter(None, [message["content"], *written]))
+
+
+def describe_tools(tools: Sequence[Json]) -> str:
+    listed = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    return INSTRUCTIONS.format(tools="\n".join(listed))
+
+
+def as_plain_chat(messages: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
+    """For a template that knows nothing of tools, and would drop them without a word."""
+    plain: list[Message] = [
+        {"role": "user", "content": f"<tool_response>{turn['content']}</tool_response>"}
+        if turn["role"] == "tool"
+        else {**turn, "content": with_calls_as_text(turn), "tool_calls": ()}
+        if turn.get("tool_calls")
+        else turn
+        for turn in messages
+    ]
+    if not tools:
+        return plain
+    system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
+    content = "\n\n".join([*system, describe_tools(tools)])
+    return [{"role": "system", "content": content}, *plain]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from reef_jax.core.config import with_overrides
 from reef_jax.core.config_values import FILE_TOOLS
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Endpoint, Json
 from reef_jax.core.errors import EndpointError, is_about_context
-from reef_jax.core.seeds import Stream, seed_for
+from reef_jax.core.records import Stream, seed_for
 from reef_jax.harness_loop.patches import UnusableError
 
 T = TypeVar("T")

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from reef_jax.agent.skills import Skill
-from reef_jax.core.tool_format import arguments_of
+from reef_jax.core.reply_format import arguments_of
 from reef_jax.harness_loop.traces import Trace
-from reef_jax.store.records import Record, Records
-from reef_jax.store.reports import chats_of, waiting
+from reef_jax.store.records import Record, Records, chats_of, waiting
 
 
 @dataclass

@@ -16,8 +16,7 @@ from reef_jax.agent.harness import Harness, read_harness
 from reef_jax.core import preemption
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError, UserError
-from reef_jax.core.records import Checked, Task
-from reef_jax.core.seeds import Stream, seed_for
+from reef_jax.core.records import Checked, Stream, Task, seed_for
 from reef_jax.harness_loop.grading import Grader, starting_files
 from reef_jax.harness_loop.traces import Trace
 from reef_jax.judging.gate import MOST_DROPPED

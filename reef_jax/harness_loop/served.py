@@ -11,12 +11,11 @@ from ml_collections import ConfigDict
 
 from reef_jax.agent.harness import read_harness
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Endpoint, Json
-from reef_jax.core.fates import Fate
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.harness_loop.reports import Batch, as_trace, next_batch
 from reef_jax.harness_loop.search import Parts, Search
 from reef_jax.store.metrics import MetricsLog, read_metrics
-from reef_jax.store.records import Records
+from reef_jax.store.records import Fate, Records
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.scenarios import Head, Scenario, Scenarios
 

@@ -61,7 +61,7 @@ class Rating(Form):
         )
 
 
-class Decision(Form):
+class Edit(Form):
     action: Literal["improve_skill", "optimize_description", "create_skill", "skip"] = Field(
         description="what to do"
     )
@@ -76,7 +76,7 @@ class Decision(Form):
         return not answers or name in wanted.get(answers["action"], [name])
 
 
-class Creation(Decision):
+class Creation(Edit):
     action: Literal["create_skill", "skip"] = Field(description="what to do")
 
 
@@ -130,7 +130,7 @@ def group(day: Sequence[Studied], skills: Sequence[str]) -> dict[str, list[Studi
     return {name: episodes for name, episodes in groups.items() if episodes}
 
 
-def _decide(step: Step, name: str, episodes: Sequence[Studied]) -> Decision | UnusableError:
+def _decide(step: Step, name: str, episodes: Sequence[Studied]) -> Edit | UnusableError:
     episodes = episodes[: step.config.skillclaw.group_size]
     texts = [
         trace.digest()
@@ -143,14 +143,14 @@ def _decide(step: Step, name: str, episodes: Sequence[Studied]) -> Decision | Un
         subject=ONE_SKILL.format(skill=as_data(step.head[skill_path(name)])) if name else NO_SKILL,
         episodes=as_data("\n\n".join(texts)),
     )
-    form, traces = Decision if name else Creation, [episode.trace for episode in episodes]
+    form, traces = Edit if name else Creation, [episode.trace for episode in episodes]
     try:
         return fill(step, form, prompt, traces=traces, temperature=DECISION_HEAT)
     except UnusableError as error:
         return error
 
 
-def _apply(step: Step, pool: Tree, written: set[str], own: str, decision: Decision) -> Tree:
+def _apply(step: Step, pool: Tree, written: set[str], own: str, decision: Edit) -> Tree:
     """`own` is the group's skill, and `written` those that this night has already changed."""
     if decision.action == "skip":
         raise UnusableError(f"The evolver chose to skip. {decision.rationale}".strip())

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from reef_jax.core.records import Message, Task
-from reef_jax.core.tool_format import with_calls_as_text
+from reef_jax.core.reply_format import with_calls_as_text
 
 LONGEST_PROMPT, LONGEST_FIELD, LONGEST_ERROR, MOST_CALLS = 4000, 400, 300, 8
 

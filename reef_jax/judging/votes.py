@@ -1,4 +1,4 @@
-"""A judge that writes its verdicts: several votes on the reward, and hints in hindsight."""
+"""What a judge says of a turn, and the judge that writes its verdicts and hints."""
 
 import dataclasses
 import re
@@ -7,14 +7,35 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Protocol
 
 from ml_collections import ConfigDict
 
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Endpoint
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.preemption import PreemptedError
-from reef_jax.core.tool_format import with_calls_as_text
-from reef_jax.judging.turns import Exchange, Judge, Verdict
+from reef_jax.core.records import Message
+from reef_jax.core.reply_format import with_calls_as_text
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """An assistant's message, and the user's message or tool result that followed it."""
+
+    reply: Message
+    next_state: Message
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reward: float | None  # 1, -1, or 0 for no clear evidence. None if the judge gave no verdict.
+    hints: tuple[str, ...] = ()
+    note: str = ""  # The evidence, or why there is none.
+
+
+class Judge(Protocol):
+    def __call__(self, exchanges: Sequence[Exchange]) -> list[Verdict]: ...
+
 
 BOX = re.compile(r"\\boxed\{\s*([+-]?\d)\s*\}")
 HINT = re.compile(r"<hint>((?:(?!<hint>).)*?)</hint>", re.DOTALL)

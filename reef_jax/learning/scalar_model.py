@@ -14,12 +14,17 @@ from ml_collections import ConfigDict
 
 from reef_jax.core.records import Metrics, Sample
 from reef_jax.learning.batches import Microbatch, pack
-from reef_jax.learning.learner import packing_for, row_sharding
+from reef_jax.learning.learner import (
+    TrainState,
+    TrainStep,
+    make_optimizer,
+    packing_for,
+    row_sharding,
+)
 from reef_jax.learning.losses import PerToken
-from reef_jax.learning.step import Step, TrainState, make_optimizer
+from reef_jax.model.attention import row_attention
+from reef_jax.model.decoder import HEAD, Policy, Weights
 from reef_jax.model.hosts.calls import fetch, place, program
-from reef_jax.model.kernels import row_attention
-from reef_jax.model.policy import HEAD, Policy, Weights
 from reef_jax.model.runtime import Issue, issue_here
 from reef_jax.model.sharding import sharding_for
 from reef_jax.model.weights import new_adapter
@@ -83,7 +88,7 @@ class ScalarLearner:
         self._frozen = {name: tensor for name, tensor in base.items() if name not in self.first}
         constant = {"learning_rate": learning_rate, "warmup_steps": 0, "decay_steps": 0}
         optimizer = make_optimizer(ConfigDict(config.optimizer.to_dict() | constant))
-        self._step = Step(ScalarObjective(policy, token_loss), optimizer, self.first, issue)
+        self._step = TrainStep(ScalarObjective(policy, token_loss), optimizer, self.first, issue)
 
     def init(self, params: Weights) -> TrainState:
         return self._step.init(params)

@@ -1,26 +1,62 @@
-"""The Llama and Qwen decoder: one forward pass for prefill, decoding, scoring and training.
+"""The one forward pass, and the policy: that pass as pure functions of a dictionary of weights.
 
 Modules are named as in Hugging Face checkpoints, so a parameter's path is its stored name.
-Attention is an argument, which is all that differs between those uses.
+Attention is an argument, which is all that differs between prefill, decoding and training.
+
+Weights are always an argument, so new ones never recompile. An adapter is more entries in the same
+dictionary, and the reference model is the same base weights read without it.
 """
 
+import functools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from reef_jax.core.releases import Lora
-from reef_jax.model import rope
+from reef_jax.model import cpu
 from reef_jax.model.architecture import Architecture
-from reef_jax.model.attention import Attend, Stacked
-from reef_jax.model.matmul import project
+from reef_jax.model.attention import MASKED, Attend, Stacked
+from reef_jax.model.cpu import project, project_onto_rows
 from reef_jax.model.sharding import Axes, constrain
+
+Rotation = tuple[Float[Array, "batch time 1 half"], Float[Array, "batch time 1 half"]]
+
+
+def frequencies(architecture: Architecture) -> np.ndarray:
+    size = architecture.head_size
+    plain = architecture.rope_base ** (-np.arange(0, size, 2) / size)
+    scaling = architecture.rope_scaling
+    if scaling is None:
+        return plain
+    # Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
+    turns = scaling.original_context * plain / (2 * np.pi)
+    kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0.0, 1.0])
+    return kept * plain + (1 - kept) * plain / scaling.factor
+
+
+def rotation_at(positions: Int[Array, "batch time"], architecture: Architecture) -> Rotation:
+    angles = positions[..., None, None] * frequencies(architecture).astype(np.float32)
+    return cpu.cos_and_sin(angles)
+
+
+def rotate(
+    x: Float[Array, "batch time heads size"], rotation: Rotation
+) -> Float[Array, "batch time heads size"]:
+    cos, sin = rotation
+    first, second = jnp.split(x, 2, axis=-1)
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return rotated.astype(x.dtype)
+
 
 Hidden = Float[Array, "batch time width"]
 
@@ -92,7 +128,7 @@ class RMSNorm(Part):
 class SelfAttention(Part):
     @nn.compact
     def __call__(
-        self, x: Hidden, rotation: rope.Rotation, attend: Attend, cache: Any
+        self, x: Hidden, rotation: Rotation, attend: Attend, cache: Any
     ) -> tuple[Hidden, Any]:
         settings, shape = self.settings, self.settings.architecture
 
@@ -108,7 +144,7 @@ class SelfAttention(Part):
         if shape.qk_norm:
             queries = RMSNorm(settings, name="q_norm")(queries)
             keys = RMSNorm(settings, name="k_norm")(keys)
-        queries, keys = rope.rotate(queries, rotation), rope.rotate(keys, rotation)
+        queries, keys = rotate(queries, rotation), rotate(keys, rotation)
         mixed, cache = attend(queries, keys, values, cache)
         merge = Linear(settings, shape.width, ("heads", "width"), shape.output_bias, name="o_proj")
         return merge(mixed.reshape(*x.shape[:2], -1)), cache
@@ -129,7 +165,7 @@ class MLP(Part):
 class Layer(Part):
     @nn.compact
     def __call__(
-        self, x: Hidden, rotation: rope.Rotation, attend: Attend, cache: Any
+        self, x: Hidden, rotation: Rotation, attend: Attend, cache: Any
     ) -> tuple[Hidden, Any]:
         settings = self.settings
         x = settings.lay_out(x, "width")
@@ -143,7 +179,7 @@ class Layer(Part):
 class Layers(Part):
     @nn.compact
     def __call__(
-        self, x: Hidden, rotation: rope.Rotation, attend: Attend, cache: Sequence[Any] | None
+        self, x: Hidden, rotation: Rotation, attend: Attend, cache: Sequence[Any] | None
     ) -> tuple[Hidden, list[Any]]:
         if self.settings.scan and not self.is_initializing():
             return _scan_layers(
@@ -169,7 +205,7 @@ def _scan_layers(
     settings: DecoderSettings,
     params: Any,
     x: Hidden,
-    rotation: rope.Rotation,
+    rotation: Rotation,
     attend: Attend,
     cache: Any,
 ) -> tuple[Hidden, list[Any]]:
@@ -193,9 +229,8 @@ def _apply_layer(settings: DecoderSettings, params: Any, *inputs: Any) -> Any:
     apply = Layer(settings, parent=None).apply
     if settings.remat:
         apply = jax.checkpoint(apply)
-    elif settings.platform == "cpu":  # There, storing the rest costs more than computing it again.
-        policy = jax.checkpoint_policies.save_only_these_names(PROJECTED)
-        apply = jax.checkpoint(apply, policy=policy)
+    elif settings.platform == "cpu":
+        apply = cpu.saving_only(PROJECTED, apply)
     return apply({"params": params}, *inputs)
 
 
@@ -217,6 +252,99 @@ class Decoder(Part):
     ) -> tuple[Hidden, list[Any]]:
         settings = self.settings
         x = settings.lay_out(TokenTable(settings, name="embed_tokens")()[tokens], "width")
-        rotation = rope.rotation_at(positions, settings.architecture)
+        rotation = rotation_at(positions, settings.architecture)
         x, cache = Layers(settings, name="layers")(x, rotation, attend, cache)
         return RMSNorm(settings, name="norm")(x), cache
+
+
+Weights = dict[str, jax.Array]  # By Hugging Face name.
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    axes: Axes
+
+
+@dataclass(frozen=True)
+class Policy:
+    settings: DecoderSettings
+    usable_ids: int  # Output rows past the tokenizer's last id are padding, and get no probability.
+
+    def hidden(
+        self,
+        weights: Weights,
+        tokens: Int[Array, "batch time"],
+        positions: Int[Array, "batch time"],
+        attend: Attend,
+        cache: Sequence[Any] | None = None,
+    ) -> tuple[Hidden, list[Any]]:
+        variables = {"params": traverse_util.unflatten_dict(weights, sep=".")["model"]}
+        outputs: Any = Decoder(self.settings).apply(variables, tokens, positions, attend, cache)
+        return outputs
+
+    def logits(self, weights: Weights, hidden: Hidden) -> Float[Array, "batch time vocabulary"]:
+        """In float32, whatever the compute type."""
+        head = weights[EMBEDDING if self.settings.architecture.tied else HEAD]
+        settings = self.settings
+        logits = project_onto_rows(
+            settings.lay_out(hidden, "width"), head.astype(hidden.dtype), settings.platform
+        )
+        logits = settings.lay_out(logits, "vocabulary")
+        if self.usable_ids < len(head):
+            logits = jnp.where(jnp.arange(len(head)) < self.usable_ids, logits, MASKED)
+        return constrain(logits, self.settings.mesh, "batch", None, "vocabulary")
+
+    def without_adapter(self) -> "Policy":
+        return self.changed(lora=None)
+
+    def changed(self, **settings: Any) -> "Policy":
+        return replace(self, settings=replace(self.settings, **settings))
+
+    def __reduce__(self) -> tuple:
+        return Policy, (self.settings, self.usable_ids)  # Without the cached `tensors`.
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, TensorSpec]:
+        """Every weight's shape in memory and its logical axes, as the modules declare them."""
+        architecture = self.settings.architecture
+        # Layers are alike, so tracing one is enough.
+        one_layer = replace(self.settings, architecture=replace(architecture, layers=1))
+
+        def declare() -> Any:
+            tokens = jnp.zeros((1, 1), jnp.int32)
+            attend = jax.tree_util.Partial(lambda queries, keys, values, cache: (queries, cache))
+            return Decoder(one_layer).init(jax.random.key(0), tokens, tokens, attend)["params"]
+
+        boxes: dict[str, nn.Partitioned] = traverse_util.flatten_dict(
+            {"model": jax.eval_shape(declare)}, sep="."
+        )
+        specs = {}
+        for layer in [ALL_LAYERS] if self.settings.scan else range(architecture.layers):
+            for name, box in boxes.items():
+                stack = int(self.settings.scan and ".0." in name)
+                shape, axes = (
+                    (architecture.layers,) * stack + box.value.shape,
+                    (None,) * stack + box.names,
+                )
+                specs[name.replace(".0.", f".{layer}.")] = TensorSpec(shape, axes)
+        return specs if architecture.tied else {**specs, HEAD: specs[EMBEDDING]}
+
+
+class Costs(NamedTuple):
+    layers: int  # Parameters that every token meets.
+    head: int  # Those that only a scored or sampled token meets.
+    bytes: int  # Read to decode one token.
+    training_passes: int  # Forward, backward to the inputs, and without LoRA to the weights too.
+
+    def forward_flops(self, prompt_tokens: int, reply_tokens: int) -> int:
+        return 2 * (self.layers * (prompt_tokens + reply_tokens) + self.head * reply_tokens)
+
+
+@functools.cache
+def costs_of(policy: Policy) -> Costs:
+    sizes = {name: math.prod(spec.shape) for name, spec in policy.tensors.items()}
+    layers, head = sum(size for name, size in sizes.items() if ".layers." in name), sizes[EMBEDDING]
+    settings = policy.settings
+    return Costs(layers, head, (layers + head) * settings.dtype.itemsize, 2 if settings.lora else 3)

@@ -1,15 +1,13 @@
 """Process-wide settings that make JAX start and run faster. None of them changes a result."""
 
-import importlib.util
 import os
-import platform
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from reef_jax.model.cpu_heap import cpu_heap
+from reef_jax.model.cpu import cpu_heap
 
 # Calls a jitted function with its arguments. A server's hands the call to its one device thread.
 Issue = Callable[..., Any]
@@ -22,11 +20,7 @@ def issue_here(program: Callable[..., Any], *arguments: Any) -> Any:
 def prepare_runtime() -> None:
     """Call it before anything starts a thread, since a thread keeps the heap that it first gets."""
     _cache_compiles_on_disk()
-    # Asking JAX for its backend would start its threads.
-    has_plugin = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
-    is_cpu = jax.config.values["jax_platforms"] == "cpu" or not has_plugin
-    if is_cpu and platform.libc_ver()[0] == "glibc":
-        cpu_heap.keep_freed_memory()
+    cpu_heap.keep_freed_memory()
 
 
 def _cache_compiles_on_disk() -> None:

@@ -13,9 +13,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from reef_jax.core.errors import UserError
-from reef_jax.model.decoder import ALL_LAYERS
+from reef_jax.model.decoder import ALL_LAYERS, EMBEDDING, HEAD, Policy, Weights
 from reef_jax.model.hosts.calls import fetch, on_all_hosts, place
-from reef_jax.model.policy import EMBEDDING, HEAD, Policy, Weights
 from reef_jax.model.sharding import sharding_for
 from reef_jax.model.tensor_files import TensorFolder
 

@@ -1,21 +1,109 @@
-"""The device side of sampling: prefill, and a resumable decode loop over a donated cache.
+"""The device side of sampling: one token's draw, prefill, and a resumable decode loop.
 
 A prompt's last token is left out of its shared prefix and fed to each slot as its first input. So
 prefill needs no logits, and a slot starts exactly as it continues.
 """
 
+import functools
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
-from reef_jax.model.attention import Keys, Layout
-from reef_jax.model.kernels import row_attention
-from reef_jax.model.policy import Policy, Weights
-from reef_jax.sampling.cache import Cache, Seating
-from reef_jax.sampling.cached_attention import cached_attention, extending_attention
-from reef_jax.sampling.draw import draw, likeliest
+from reef_jax.model.attention import Keys, Layout, row_attention
+from reef_jax.model.decoder import Policy, Weights
+from reef_jax.model.hosts.calls import programs
+from reef_jax.sampling.cache import (
+    Cache,
+    CacheShape,
+    PrefixMap,
+    cache_spec,
+    cached_attention,
+    extending_attention,
+    put_block,
+    store_prefixes,
+    take_block,
+)
+
+Logits = Float[Array, "rows vocabulary"]
+
+
+def draw(
+    logits: Logits,
+    keys: Key[Array, "rows"],
+    temperature: Float[Array, "rows"],
+    top_k: Int[Array, "rows"],
+    top_p: Float[Array, "rows"],
+    banned: Array,
+) -> tuple[Int[Array, "rows"], Float[Array, "rows"]]:
+    """The tokens, and their log-probs before any token was banned or cut off."""
+    greedy = temperature == 0
+    scaled = logits / jnp.where(greedy, 1.0, temperature)[:, None]
+    allowed = jnp.where(banned, -jnp.inf, scaled)
+    allowed = jax.lax.cond(
+        jnp.any(~greedy & ((top_k > 0) | (top_p < 1))),
+        lambda: truncate(allowed, top_k, top_p),
+        lambda: allowed,
+    )
+    tokens = jax.vmap(_gumbel_max)(allowed, keys, greedy)
+    chosen = jnp.take_along_axis(scaled, tokens[:, None], axis=-1)[:, 0]
+    return tokens, chosen - jax.nn.logsumexp(scaled, axis=-1)
+
+
+def likeliest(
+    logits: Logits, temperature: Float[Array, "rows"], count: int, is_wanted: Array
+) -> tuple[Int[Array, "rows count"], Float[Array, "rows count"]]:
+    """Each row's best tokens and their log-probs, computed only while some row wants them."""
+
+    def find() -> tuple[Array, Array]:
+        scaled = logits / jnp.where(temperature == 0, 1.0, temperature)[:, None]
+        logprobs, ids = jax.lax.top_k(jax.nn.log_softmax(scaled), count)
+        return ids, logprobs
+
+    size = (len(logits), count)
+    nothing = jnp.zeros(size, jnp.int32), jnp.zeros(size, logits.dtype)
+    return jax.lax.cond(is_wanted, find, lambda: nothing) if count else nothing
+
+
+def _gumbel_max(logits: Float[Array, "vocabulary"], key: Key[Array, ""], greedy: Array) -> Array:
+    """Draws a block of the vocabulary, then a token in it: exact, from 2·sqrt(V) random numbers.
+
+    One uniform number and a cumulative sum would be cheaper still, but rounding would then change
+    the token far more often, and with it the run, from one mesh to another.
+    """
+    size = 1 << math.isqrt(len(logits)).bit_length()
+    blocks = jnp.pad(logits, (0, -len(logits) % size), constant_values=-jnp.inf).reshape(-1, size)
+    noise = jnp.where(greedy, 0.0, jax.random.gumbel(key, (len(blocks) + size,)))
+    mass = jnp.where(greedy, blocks.max(axis=-1), jax.nn.logsumexp(blocks, axis=-1))
+    block = jnp.argmax(mass + noise[size:])
+    return block * size + jnp.argmax(blocks[block] + noise[:size])
+
+
+def truncate(logits: Logits, top_k: Int[Array, "rows"], top_p: Float[Array, "rows"]) -> Logits:
+    """Keeps the k best, then the fewest of those that hold p of their mass. Ties stay together."""
+    logits = _keep_best(logits, jnp.ones_like(logits), jnp.where(top_k > 0, top_k, jnp.inf))
+    return _keep_best(logits, jax.nn.softmax(logits), jnp.where(top_p < 1, top_p, jnp.inf))
+
+
+def _keep_best(logits: Logits, weights: Logits, wanted: Float[Array, "rows"]) -> Logits:
+    """Finds, bit by bit, the highest cut that leaves `wanted` weight at or above it."""
+    bits = jax.lax.bitcast_convert_type(logits, jnp.uint32)
+    sign = jnp.uint32(1 << 31)
+    ranks = jnp.where(bits >= sign, ~bits, bits | sign)  # Integers ordered as the floats are.
+
+    def try_bit(index: Array, cut: Array) -> Array:
+        higher = cut | (sign >> index.astype(jnp.uint32))
+        left = jnp.sum(weights, axis=-1, where=ranks >= higher[:, None])
+        return jnp.where((left >= wanted) & (left > 0), higher, cut)
+
+    rounds = jnp.where(jnp.isfinite(wanted).any(), 32, 0)
+    cut = jax.lax.fori_loop(0, rounds, try_bit, jnp.zeros(len(logits), jnp.uint32))
+    return jnp.where(ranks >= cut[:, None], logits, -jnp.inf)
+
 
 CHUNK_TOKENS = 16
 
@@ -78,7 +166,7 @@ def decode_chunk(
     weights: Weights,
     cache: Cache,
     slots: Slots,
-    seating: Seating | None,
+    prefix_map: PrefixMap | None,
     limit: Int[Array, ""],
 ) -> tuple[Cache, Chunk]:
     """Samples up to `limit` tokens in every active slot, and stops early once none is.
@@ -87,7 +175,7 @@ def decode_chunk(
     """
     policy, ends = policy.changed(stationary=True), jnp.array(end_ids, jnp.int32)
     is_end = jnp.isin(jnp.arange(policy.settings.architecture.vocabulary), ends)
-    starts = 0 if seating is None else seating.prefix_lengths[seating.prefix]
+    starts = 0 if prefix_map is None else prefix_map.prefix_lengths[prefix_map.prefix]
     keys = jax.random.wrap_key_data(slots.key, impl="threefry2x32")
 
     def is_running(state: tuple[Array, Cache, Chunk]) -> Array:
@@ -96,7 +184,9 @@ def decode_chunk(
 
     def advance(state: tuple[Array, Cache, Chunk]) -> tuple[Array, Cache, Chunk]:
         index, cache, (slots, *drawn) = state
-        attend = cached_attention(policy.settings, seating, slots.held + slots.length, slots.active)
+        attend = cached_attention(
+            policy.settings, prefix_map, slots.held + slots.length, slots.active
+        )
         positions = (starts + slots.held + slots.length)[:, None]
         hidden, cache = policy.hidden(weights, slots.last_token[:, None], positions, attend, cache)
         logits = policy.logits(weights, hidden)[:, 0]
@@ -124,3 +214,47 @@ def decode_chunk(
     empty = Chunk(slots, *(jnp.zeros(shape, dtype) for shape in sizes for dtype in types))
     _, cache, chunk = jax.lax.while_loop(is_running, advance, (jnp.int32(0), cache, empty))
     return cache, chunk
+
+
+class Programs(NamedTuple):
+    empty_cache: Callable[[], Cache]
+    prefill: Callable[..., list]
+    store_prefixes: Callable[..., Cache]
+    extend: Callable[..., Cache]
+    take_block: Callable[..., list]
+    put_block: Callable[..., Cache]
+    decode_chunk: Callable[..., tuple[Cache, Chunk]]
+
+
+@functools.cache
+def _prefill_for(policy: Policy) -> Callable[..., list]:
+    """It does not depend on the cache's shape."""
+    return jax.jit(functools.partial(prefill, policy))
+
+
+@programs
+def programs_for(policy: Policy, end_ids: tuple[int, ...], shape: CacheShape) -> Programs:
+    spec = cache_spec(policy.settings, shape)
+    placed = jax.tree.map(lambda leaf: leaf.sharding, spec)
+    everywhere = NamedSharding(policy.settings.mesh, PartitionSpec())
+
+    def empty_cache() -> Cache:
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), spec)
+
+    return Programs(
+        jax.jit(empty_cache, out_shardings=placed),
+        _prefill_for(policy),
+        jax.jit(store_prefixes, donate_argnums=0, out_shardings=placed),
+        jax.jit(functools.partial(extend, policy), donate_argnums=1, out_shardings=placed),
+        jax.jit(functools.partial(take_block, policy.settings.mesh), out_shardings=everywhere),
+        jax.jit(
+            functools.partial(put_block, policy.settings.mesh),
+            donate_argnums=0,
+            out_shardings=placed,
+        ),
+        jax.jit(
+            functools.partial(decode_chunk, policy, end_ids, shape.alternatives),
+            donate_argnums=1,
+            out_shardings=(placed, everywhere),
+        ),
+    )

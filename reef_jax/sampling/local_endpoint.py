@@ -8,17 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from reef_jax.core.chat import Chat
-from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json, Sampled
+from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json, Sampled, then
 from reef_jax.core.errors import ContextError, UserError
-from reef_jax.core.futures import then
-from reef_jax.core.records import Completion, Request, SamplingSettings
+from reef_jax.core.records import Completion, Request, SamplingSettings, Stream
 from reef_jax.core.reply_format import ReplyFormat
-from reef_jax.core.seeds import Stream
-from reef_jax.model.policy import Policy, Weights
+from reef_jax.model.decoder import Policy, Weights
 from reef_jax.model.weights import in_compute_type
-from reef_jax.sampling.conversations import HeldWeights, Job
-from reef_jax.sampling.engine import Engine
-from reef_jax.sampling.replies import Reply
+from reef_jax.sampling.engine import Engine, Generation, HeldWeights
+from reef_jax.sampling.sampler import Reply
 
 COLDEST = 1e-5  # Below this, a temperature is greedy: dividing by it could overflow.
 
@@ -40,7 +37,7 @@ class LocalEndpoint:
         seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
         sampling = Request(prompt, settings, (Stream.SERVED, seed))
         writer = _Writer(self.chat, request, sampling, on_delta)
-        job = Job(self.held, Reply(sampling), writer.progress if on_delta else None)
+        job = Generation(self.held, Reply(sampling), writer.progress if on_delta else None)
         reply = then(job.future, writer.finish)
         self.engine.submit(job)
         return reply

@@ -40,7 +40,7 @@ os.execvp(sys.argv[6], sys.argv[6:])
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Finished:
     exit_code: int
     output: str
     errors: str
@@ -78,7 +78,7 @@ class Sandbox:
         if outcome.output != "ready\n":
             raise UserError(f"Python cannot start within the sandbox's limits: {outcome}.")
 
-    def python(self, code: str, workspace: Path, *, seconds: float | None = None) -> Outcome:
+    def python(self, code: str, workspace: Path, *, seconds: float | None = None) -> Finished:
         return self.run(
             [str(bubblewrap.interpreter()), "-"], workspace, stdin=code, seconds=seconds
         )
@@ -92,7 +92,7 @@ class Sandbox:
         seconds: float | None = None,
         variables: Mapping[str, str] | None = None,
         channels: Sequence[int] = (),
-    ) -> Outcome:
+    ) -> Finished:
         """What the command does wrong is in the outcome. A fault of the sandbox is an exception."""
         deadline = time.monotonic() + (seconds or self.settings.seconds)
         started, signal_start = os.pipe()
@@ -145,7 +145,7 @@ class Sandbox:
             "PYTHONUNBUFFERED": "1",
         }
 
-    def _supervise(self, process: subprocess.Popen[bytes], deadline: float) -> Outcome:
+    def _supervise(self, process: subprocess.Popen[bytes], deadline: float) -> Finished:
         assert process.stdout and process.stderr
         received = {process.stdout: bytearray(), process.stderr: bytearray()}
         most, root = self.settings.output_bytes, psutil.Process(process.pid)
@@ -171,7 +171,7 @@ class Sandbox:
         finally:
             _kill_tree(root)
         output, errors = (bytes(text[:most]).decode(errors="replace") for text in received.values())
-        return Outcome(process.wait(), output, errors, limit)
+        return Finished(process.wait(), output, errors, limit)
 
     def _excess(self, root: psutil.Process) -> str | None:
         memory = threads = 0

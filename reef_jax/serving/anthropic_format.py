@@ -7,7 +7,7 @@ from pydantic import Field
 
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json
 from reef_jax.core.errors import UserError
-from reef_jax.core.tool_format import arguments_of, tool_call
+from reef_jax.core.reply_format import arguments_of, tool_call
 from reef_jax.serving.bodies import MAX_MESSAGES, ProviderBody, checked
 from reef_jax.serving.openai_format import Stops, Temperature, TopP, event
 
@@ -28,12 +28,12 @@ class Block(ProviderBody):
     content: str | list[Text] = ""
 
 
-class Message(ProviderBody):
+class AnthropicMessage(ProviderBody):
     role: Literal["system", "user", "assistant"]
     content: str | list[Block]
 
 
-class Tool(ProviderBody):
+class AnthropicTool(ProviderBody):
     name: str
     description: str = ""
     input_schema: dict[str, Any]
@@ -50,9 +50,9 @@ class MessagesBody(ProviderBody):
         format: None = None  # Nor a JSON schema.
 
     model: str = ""
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[AnthropicMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[Text] = ""
-    tools: list[Tool] = []
+    tools: list[AnthropicTool] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: Output = Output()
@@ -67,7 +67,7 @@ def _text(content: str | list[Text]) -> str:
     return content if isinstance(content, str) else "\n".join(block.text for block in content)
 
 
-def _messages(message: Message) -> list[Json]:
+def _messages(message: AnthropicMessage) -> list[Json]:
     """Tool results become messages of their own, ahead of any text beside them."""
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]
@@ -90,7 +90,7 @@ def _messages(message: Message) -> list[Json]:
     return results if results and not own["content"] else results + own_parts
 
 
-def _tool(tool: Tool) -> Json:
+def _tool(tool: AnthropicTool) -> Json:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
     return {"type": "function", "function": function}
 

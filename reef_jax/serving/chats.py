@@ -14,13 +14,12 @@ from starlette.types import Receive, Scope, Send
 
 from reef_jax.core.endpoint import ChatReply, Delta, Json
 from reef_jax.core.errors import LimitError, RunError
-from reef_jax.core.fates import Fate
 from reef_jax.core.http_endpoint import RECEIPT_HEADER, RELEASE_HEADER
 from reef_jax.serving.anthropic_format import AnthropicChat
-from reef_jax.serving.bodies import read_json
-from reef_jax.serving.errors import failure_of
+from reef_jax.serving.bodies import failure_of, read_json
 from reef_jax.serving.openai_format import OpenAiChat
 from reef_jax.serving.service import Service, header, scenario_name, service_of
+from reef_jax.store.records import Fate
 
 KEEP_ALIVE_SECONDS = 10.0
 TAG_PREFIX = "x-reef-tag-"

@@ -34,7 +34,7 @@ HARMLESS: dict[str, list[Any]] = {
 }
 
 
-class Part(ProviderBody):
+class ContentPart(ProviderBody):
     type: str
     text: str = ""
 
@@ -48,9 +48,9 @@ class Call(ProviderBody):
     function: Function
 
 
-class Message(ProviderBody):
+class OpenAiMessage(ProviderBody):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] = ""
+    content: str | list[ContentPart] = ""
     reasoning_content: str = ""
     reasoning: Any = ""  # The name that vLLM and OpenRouter give it.
     tool_calls: list[Call] = []
@@ -58,7 +58,7 @@ class Message(ProviderBody):
     name: str = ""
 
 
-class Tool(ProviderBody):
+class OpenAiTool(ProviderBody):
     class Function(ProviderBody):
         name: str
 
@@ -70,8 +70,8 @@ class ChatBody(ProviderBody):
         include_usage: bool = False
 
     model: str = ""
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    tools: list[Tool] = []
+    messages: Annotated[list[OpenAiMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+    tools: list[OpenAiTool] = []
     n: Literal[1] = 1  # A receipt grades one sample.
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -88,7 +88,7 @@ class ChatBody(ProviderBody):
     return_token_ids: bool = False
 
 
-def _message(message: Message) -> Json:
+def _message(message: OpenAiMessage) -> Json:
     content = message.content
     calls = [
         {"id": call.id, "type": "function", "function": _function(call.function)}

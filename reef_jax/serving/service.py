@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from ml_collections import ConfigDict
 from starlette.requests import Request
 
-from reef_jax.core.errors import UserError
-from reef_jax.core.faults import Faults
+from reef_jax.core.errors import Faults, UserError
 from reef_jax.core.http_endpoint import RELEASE_HEADER
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.serving.worker import Worker

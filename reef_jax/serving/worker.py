@@ -6,7 +6,7 @@ import time
 from typing import Protocol
 
 from reef_jax.core.endpoint import Json
-from reef_jax.core.faults import Faults
+from reef_jax.core.errors import Faults
 from reef_jax.store.scenarios import Scenario, Scenarios
 
 IDLE_SECONDS = 1.0

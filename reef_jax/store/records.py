@@ -1,10 +1,11 @@
-"""Served chats and reports in SQLite, each with its fate.
+"""Served chats and reports in SQLite, each with its status.
 
 A fate only moves on from an open one, so nothing that has trained can be queued again. Manifests
 are the commit point for training: `settle` copies their word here, and may be repeated.
 """
 
 import contextlib
+import enum
 import hashlib
 import json
 import sqlite3
@@ -17,8 +18,56 @@ from typing import Any
 
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import ConflictError, RunError, UserError
-from reef_jax.core.fates import OPEN, REASONS, Fate
 from reef_jax.core.releases import Release
+
+
+class Fate(enum.StrEnum):
+    NEW = "new"
+    AWAITING_NEXT = "awaiting_next"
+    AWAITING_JUDGE = "awaiting_judge"
+    QUEUED = "queued"
+    TRAINED = "trained"
+    HELD_BACK = "held_back"
+    RECORDED = "recorded"
+    INCOMPLETE = "incomplete"
+    SIDE_TURN = "side_turn"
+    RETRY = "retry"
+    EDITED = "edited"
+    NO_NEXT_TURN = "no_next_turn"
+    TOO_LONG = "too_long"
+    NEUTRAL = "neutral"
+    UNSCORED = "unscored"
+    STALE = "stale"
+    UPDATE_FAILED = "update_failed"
+    DELETED = "deleted"
+    REPORTED = "reported"
+    SEARCHED = "searched"
+
+
+OPEN = (Fate.NEW, Fate.AWAITING_NEXT, Fate.AWAITING_JUDGE, Fate.QUEUED, Fate.REPORTED)
+REASONS = {
+    Fate.NEW: "The learner has not looked at it yet.",
+    Fate.AWAITING_NEXT: "It waits for the next message of its conversation.",
+    Fate.AWAITING_JUDGE: "It waits for the judge.",
+    Fate.QUEUED: "It is judged, and waits for its batch to fill.",
+    Fate.TRAINED: "It trained a release.",
+    Fate.HELD_BACK: "The release that it trained is held back, by the gate or for review.",
+    Fate.RECORDED: "The recipe does not learn from records of its kind.",
+    Fate.INCOMPLETE: "The reply was cut short before the client had it.",
+    Fate.SIDE_TURN: "It was declared a side turn.",
+    Fate.RETRY: "Another record answers the same request.",
+    Fate.EDITED: "The conversation went back and continued without it.",
+    Fate.NO_NEXT_TURN: "No message followed it in time.",
+    Fate.TOO_LONG: "Its prompt and reply have more than online.max_tokens tokens.",
+    Fate.NEUTRAL: "The judge found no clear evidence, and no hint.",
+    Fate.UNSCORED: "The judge gave no verdict, or the report has no score.",
+    Fate.STALE: "More releases came after it than max_staleness allows.",
+    Fate.UPDATE_FAILED: "The update on its batch failed.",
+    Fate.DELETED: "It was deleted before it could train.",
+    Fate.REPORTED: "It waits for the chats that it names, or for the next step.",
+    Fate.SEARCHED: "A harness step read it, and released nothing.",
+}
+
 
 FORMAT_VERSION = 1
 DAY = 86_400
@@ -241,3 +290,32 @@ def _record(*row: Any) -> Record:
 
 def _whole_if_it_is(text: str) -> int | float:
     return int(float(text)) if float(text).is_integer() else float(text)
+
+
+PAGE = 256
+TAKEN = (Fate.REPORTED, Fate.QUEUED, Fate.SEARCHED, Fate.TRAINED, Fate.HELD_BACK)
+
+
+def waiting(records: Records, scenario: str) -> Iterator[Record]:
+    after = 0
+    while page := records.with_fate(scenario, Fate.REPORTED, limit=PAGE, after=after):
+        yield from page
+        after = page[-1].number
+
+
+def chats_of(records: Records, report: Record) -> list[Record]:
+    """Oldest first. Empty if the report must wait, or is of no use."""
+    found = [records.find(each, report.scenario) for each in set(report.content["references"])]
+    chats = sorted(filter(None, found), key=lambda chat: chat.number)
+    if len(chats) < len(found):
+        return []
+    others = (records.find(i, report.scenario) for i in records.explain(chats[-1])["reports"])
+    flaws = {
+        Fate.RECORDED: any(chat.kind != "inference" for chat in chats),
+        Fate.DELETED: not all(chat.content for chat in chats),
+        Fate.RETRY: any(o and o.number < report.number and o.fate in TAKEN for o in others),
+    }
+    if fate := next((fate for fate, holds in flaws.items() if holds), None):
+        records.advance(report.scenario, {report.id: (fate, {})})
+        return []
+    return chats

@@ -1,4 +1,4 @@
-"""Finds the question and the answer in a row of named values, wherever the row came from."""
+"""Finds the question and the answer among the columns of a row, and reads their cells as text."""
 
 import logging
 import math
@@ -10,7 +10,7 @@ from typing import Any
 from reef_jax.core.errors import UserError, suggestion
 from reef_jax.core.records import Message, Task
 from reef_jax.tasks.cells import plain_name
-from reef_jax.tasks.code.suites import with_signature
+from reef_jax.tasks.code_tests import with_signature
 
 logger = logging.getLogger(__name__)
 

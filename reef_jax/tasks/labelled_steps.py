@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Task
-from reef_jax.tasks import word_problems
+from reef_jax.tasks import generated
 from reef_jax.tasks.cells import as_list, named
 from reef_jax.tasks.sources import Source, read_tasks
 from reef_jax.tasks.splits import set_aside
@@ -31,7 +31,7 @@ class Labelled(NamedTuple):
 
 def load_labelled(name: str, held_out: int) -> tuple[list[Labelled], list[Labelled]]:
     """For training, and for measuring. They share no question."""
-    if name in word_problems.GENERATORS:
+    if name in generated.DIFFICULTIES:
         return planted(name, "train", 4096), planted(name, "eval", held_out)
     tasks = read_tasks(Source(name))
     labelled, measured = (
@@ -70,15 +70,15 @@ def _cell(value: Any) -> Any:
 def planted(name: str, split: str, count: int) -> list[Labelled]:
     """One step gets a wrong result or a wrong operation. The steps after it are wrong too."""
     draws, solutions = random.Random(f"planted {name} {split}"), []
-    for task, (total, changes) in word_problems.with_calculations(name, split, count):
+    for task, (total, changes) in generated.with_calculations(name, split, count):
         error_at = None if draws.random() < SOUND_SHARE else draws.randint(0, len(changes))
         words, steps, labels = task.question.split(), [], []
         names = {"name": words[0], "things": words[3].rstrip(".")}
         for at, (sign, n) in enumerate(changes):
-            result = right = word_problems.OPERATIONS[sign](total, n)
+            result = right = generated.OPERATIONS[sign](total, n)
             if at == error_at and draws.random() < 0.3:
                 sign = "-" if sign == "+" else "+"
-                result = word_problems.OPERATIONS[sign](total, n)
+                result = generated.OPERATIONS[sign](total, n)
             if at == error_at and result == right:
                 result = _near(right, draws)
             steps.append(

@@ -11,8 +11,7 @@ from ml_collections import ConfigDict
 
 from reef_jax.core.chat import Chat
 from reef_jax.core.errors import ContextError, UserError
-from reef_jax.core.records import Message, Prompt, Task, with_system_prompt
-from reef_jax.core.seeds import Stream
+from reef_jax.core.records import Message, Prompt, Stream, Task, with_system_prompt
 
 logger = logging.getLogger(__name__)
 

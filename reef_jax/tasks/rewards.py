@@ -11,17 +11,16 @@ from typing import Any
 
 from ml_collections import ConfigDict, FrozenConfigDict
 
-from reef_jax.core import user_code
-from reef_jax.core.chat import REASONING_START
+from reef_jax.core import plugins
 from reef_jax.core.config import with_defaults
 from reef_jax.core.errors import RunError, UserError, suggestion
+from reef_jax.core.plugins import Caller, CallTimeoutError
 from reef_jax.core.preemption import PreemptedError
 from reef_jax.core.records import Checked, Prompt, Task
-from reef_jax.core.user_calls import Caller, CallTimeoutError
+from reef_jax.core.reply_format import REASONING_START
 from reef_jax.sandbox.processes import Sandbox
 from reef_jax.tasks import math_answers
-from reef_jax.tasks.code.checker import Tested, check_suites, run_tests
-from reef_jax.tasks.code.suites import suite_of
+from reef_jax.tasks.code_tests import Tested, check_suites, run_tests, suite_of
 from reef_jax.tasks.symbolic import SymbolicChecker
 
 BUILT_IN = ("math", "math_verify", "code", "code_partial", "random")
@@ -102,7 +101,7 @@ class Reward:
                 "Mend it or raise that limit, and the same command resumes."
             ) from error
         except (Exception, SystemExit) as error:
-            cause = user_code.describe_failure(error)
+            cause = plugins.describe_failure(error)
             raise UserError(f"reward={self.name} failed on {case}: {cause}") from error
 
 
@@ -195,7 +194,7 @@ def load_reward(name: str, sandbox: ConfigDict | None = None) -> Reward:
             f"reward={name} is not one of {', '.join(BUILT_IN)}, nor module:function."
             f"{suggestion(name, BUILT_IN)}"
         )
-    return Reward(name, user_code.load_function("reward", name, ("task", "response_text")))
+    return Reward(name, plugins.load_function("reward", name, ("task", "response_text")))
 
 
 @functools.cache

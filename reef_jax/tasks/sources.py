@@ -15,9 +15,8 @@ from typing import Any
 from reef_jax.core.errors import UserError, suggestion
 from reef_jax.core.records import Task
 from reef_jax.core.text_files import read_json_objects, read_text, uncompressed_suffix
-from reef_jax.tasks import lookups, svamp, word_problems
+from reef_jax.tasks import generated, svamp
 from reef_jax.tasks.cells import plain_name
-from reef_jax.tasks.code import generated as code_problems
 from reef_jax.tasks.columns import Columns, Row
 from reef_jax.tasks.tables import read_table
 
@@ -27,9 +26,9 @@ SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 GENERATED_TASKS = 4096
 GENERATORS: dict[str, Callable[[str, int], list[Task]]] = {
-    **{name: functools.partial(word_problems.generate, name) for name in word_problems.GENERATORS},
-    lookups.NAME: lookups.generate,
-    code_problems.NAME: code_problems.generate,
+    **{name: functools.partial(generated.word_problems, name) for name in generated.DIFFICULTIES},
+    generated.LOOKUPS: generated.lookups,
+    generated.CODE_PROBLEMS: generated.code_problems,
 }
 BENCHMARKS = {"svamp": svamp.svamp, "mawps_asdiv": svamp.mawps_asdiv}
 

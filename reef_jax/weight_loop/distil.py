@@ -16,11 +16,10 @@ from reef_jax.agent.loop import ToolAgent
 from reef_jax.core.chat import Chat
 from reef_jax.core.endpoint import Json, Sampled
 from reef_jax.core.errors import UserError
-from reef_jax.core.records import Message, Prompt, Sample, Task
-from reef_jax.core.seeds import Stream, seed_for
-from reef_jax.core.tool_format import as_plain_chat, with_calls_as_text
+from reef_jax.core.records import Message, Prompt, Sample, Stream, Task, seed_for
+from reef_jax.core.reply_format import as_plain_chat, with_calls_as_text
 from reef_jax.learning.turns import join_turns
-from reef_jax.model.policy import Weights
+from reef_jax.model.decoder import Weights
 from reef_jax.sandbox.processes import scratch_folder
 from reef_jax.tasks.prompts import conversation, deal
 from reef_jax.tasks.rewards import Reward

@@ -14,10 +14,17 @@ from reef_jax.agent.harness import Harness
 from reef_jax.agent.loop import ToolAgent
 from reef_jax.core.config import with_overrides
 from reef_jax.core.endpoint import ChatReply, ChatRequest
-from reef_jax.core.records import Completion, Prompt, Sample, SamplingSettings, Task
-from reef_jax.core.seeds import Stream, seed_for
+from reef_jax.core.records import (
+    Completion,
+    Prompt,
+    Sample,
+    SamplingSettings,
+    Stream,
+    Task,
+    seed_for,
+)
 from reef_jax.learning.turns import join_turns
-from reef_jax.model.policy import Weights
+from reef_jax.model.decoder import Weights
 from reef_jax.sampling.local_endpoint import LocalEndpoint
 from reef_jax.sandbox.processes import scratch_folder
 from reef_jax.tasks.rewards import Reward

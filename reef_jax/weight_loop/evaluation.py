@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from reef_jax.core.records import Metrics, Prompt
-from reef_jax.core.seeds import Stream
+from reef_jax.core.records import Metrics, Prompt, Stream
 from reef_jax.core.statistics import paired_interval, pass_at_k, wilson_interval
-from reef_jax.model.policy import Weights
+from reef_jax.model.decoder import Weights
 from reef_jax.tasks.math_answers import mentions_number, read_gold
 from reef_jax.weight_loop.rollouts import DrawGroups, Group, sampling_settings
 

@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from reef_jax.core.records import Completion, Prompt, Sample
-from reef_jax.core.seeds import Stream
+from reef_jax.core.records import Completion, Prompt, Sample, Stream
 from reef_jax.learning.advantages import Advantage, has_spread, outcome_advantages, overlong_penalty
-from reef_jax.model.policy import Weights
+from reef_jax.model.decoder import Weights
 from reef_jax.tasks.prompts import deal
 from reef_jax.weight_loop.process.steps import Process
 from reef_jax.weight_loop.recipe import Gathered, Recipe

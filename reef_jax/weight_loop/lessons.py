@@ -6,7 +6,7 @@ from typing import Protocol
 
 from reef_jax.core.endpoint import Scorer
 from reef_jax.core.records import Metrics, Sample
-from reef_jax.learning.step import TrainState
+from reef_jax.learning.learner import TrainState
 from reef_jax.store.records import Record
 
 

@@ -19,9 +19,8 @@ from reef_jax.checkpoints.training import Checkpoints
 from reef_jax.core import preemption
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Metrics
-from reef_jax.learning.learner import Learner
-from reef_jax.learning.step import TrainState
-from reef_jax.model.policy import Weights
+from reef_jax.learning.learner import Learner, TrainState
+from reef_jax.model.decoder import Weights
 from reef_jax.store.files import read_json, write_json
 from reef_jax.store.metrics import MetricsLog
 from reef_jax.store.run_directory import RunDirectory

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from ml_collections import ConfigDict
 
 from reef_jax.core.endpoint import Json
-from reef_jax.core.fates import Fate
-from reef_jax.core.faults import Faults
+from reef_jax.core.errors import Faults
 from reef_jax.core.releases import Release
-from reef_jax.store.records import Record, Records
+from reef_jax.store.records import Fate, Record, Records
 from reef_jax.store.scenarios import Scenario, Scenarios
 from reef_jax.weight_loop.profiling import traced_on_demand
 from reef_jax.weight_loop.updates import Committer, Trainer

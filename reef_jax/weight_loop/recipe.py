@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from reef_jax.core.endpoint import Json
 from reef_jax.core.records import Metrics, Sample
-from reef_jax.model.policy import Weights
+from reef_jax.model.decoder import Weights
 from reef_jax.store.metrics import Board
 from reef_jax.weight_loop.rollouts import Group
 

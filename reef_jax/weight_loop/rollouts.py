@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 
 from reef_jax.core.records import Completion, Metrics, Prompt, Request, Sample, SamplingSettings
 from reef_jax.learning.advantages import has_spread
+from reef_jax.model.decoder import Weights
 from reef_jax.model.hosts.calls import share_out
-from reef_jax.model.policy import Weights
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.tasks.rewards import Reward
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from reef_jax.checkpoints.training import Checkpoints
 from reef_jax.core.endpoint import Json
-from reef_jax.learning.step import TrainState
+from reef_jax.learning.learner import TrainState
 from reef_jax.weight_loop.recipe import Memory, Recipe
 
 

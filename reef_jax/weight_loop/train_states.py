@@ -15,8 +15,8 @@ from ml_collections import ConfigDict
 from reef_jax.checkpoints.training import Checkpoints
 from reef_jax.core.errors import RunError
 from reef_jax.core.releases import Release
-from reef_jax.learning.step import TrainState
-from reef_jax.model.policy import Weights
+from reef_jax.learning.learner import TrainState
+from reef_jax.model.decoder import Weights
 from reef_jax.store.releases import folder_name
 from reef_jax.store.scenarios import Scenario
 

@@ -12,16 +12,14 @@ from typing import NamedTuple
 
 from reef_jax.core.endpoint import Endpoint, Scorer
 from reef_jax.core.errors import RunError
-from reef_jax.core.fates import Fate
 from reef_jax.core.records import Metrics
 from reef_jax.core.releases import DEFAULT_SCENARIO, Release
 from reef_jax.judging.gate import Decision
-from reef_jax.learning.drift import Drift
-from reef_jax.learning.learner import Learner
-from reef_jax.learning.step import TrainState
-from reef_jax.model.policy import Weights
+from reef_jax.learning.learner import Learner, TrainState
+from reef_jax.learning.scorer import Drift
+from reef_jax.model.decoder import Weights
 from reef_jax.store.metrics import MetricsLog, read_metrics
-from reef_jax.store.records import Record, Records
+from reef_jax.store.records import Fate, Record, Records
 from reef_jax.store.scenarios import Head, Scenario, Scenarios
 from reef_jax.weight_loop.admission import Admission
 from reef_jax.weight_loop.lessons import Lesson, OnlineTeacher

@@ -13,27 +13,31 @@ from reef_jax.assembly.models import base_dtype
 from reef_jax.core.config_values import DISCOVERY_RECIPES, HARNESS_RECIPES, TRAINING_RECIPES
 from reef_jax.core.records import Request, Sample, SamplingSettings
 from reef_jax.learning.batches import Microbatch, pack
-from reef_jax.learning.learner import logp_of, objective_for, packing_for, row_sharding
-from reef_jax.learning.step import Step, make_optimizer
-from reef_jax.model.policy import Policy
+from reef_jax.learning.learner import (
+    TrainStep,
+    logp_of,
+    make_optimizer,
+    objective_for,
+    packing_for,
+    row_sharding,
+)
+from reef_jax.model.decoder import Policy
 from reef_jax.model.sharding import shards
 from reef_jax.model.weights import adapter_names, base_names, specs_of
 from reef_jax.sampling.cache import CacheShape, cache_spec
-from reef_jax.sampling.conversations import conversation_cache
-from reef_jax.sampling.programs import programs_for
-from reef_jax.sampling.sampler import Sampler
-from reef_jax.sampling.scheduler import empty_seating
-from reef_jax.sampling.slots import SlotTable
+from reef_jax.sampling.decode import programs_for
+from reef_jax.sampling.engine import conversation_cache
+from reef_jax.sampling.sampler import Sampler, SlotTable, empty_prefix_map
 
 
-class Phase(NamedTuple):
+class Compile(NamedTuple):
     lower: Callable[[], jax.stages.Lowered]
     held: tuple[str, ...]  # Besides those that are always there.
 
 
 class Workload:
     def __init__(self, config: ConfigDict, policy: Policy) -> None:
-        self.config, self.policy, self.phases = config, policy, dict[str, Phase]()
+        self.config, self.policy, self.phases = config, policy, dict[str, Compile]()
         self.trains = config.recipe not in (*HARNESS_RECIPES, "none")
         self.is_served = config.recipe not in TRAINING_RECIPES
         self.uses_engine = self.is_served or config.recipe == "sao" or config.rollout.agent
@@ -58,16 +62,18 @@ class Workload:
         shape, index = self._cache_shape(), np.int32(0)
         programs, cache = programs_for(policy, (0,), shape), cache_spec(policy.settings, shape)
         slots, during = SlotTable(shape.slots, (), str).state, ("cache", "sampler's weights")
-        self.held["cache"], self.slots, seating = cache, shape.slots, None
+        self.held["cache"], self.slots, prefix_map = cache, shape.slots, None
         if self.uses_engine:
             piece = np.zeros(config.server.prefill_tokens, np.int32)
             self._add("prefill", programs.extend, (weights, cache, index, index, piece), during)
             self._add("cache", programs.take_block, (cache, index, index), during)
         else:
             rows = np.zeros((shards(policy.settings.mesh, "batch"), shape.prefix_tokens), np.int32)
-            seating = empty_seating(shape)
+            prefix_map = empty_prefix_map(shape)
             self._add("prefill", programs.prefill, (weights, rows), during)
-        self._add("decode", programs.decode_chunk, (weights, cache, slots, seating, index), during)
+        self._add(
+            "decode", programs.decode_chunk, (weights, cache, slots, prefix_map, index), during
+        )
 
     def _cache_shape(self) -> CacheShape:
         config, policy = self.config, self.policy
@@ -92,7 +98,7 @@ class Workload:
 
     def _add_training(self) -> None:
         config, policy, params, frozen = self.config, self.policy, self._params, self._frozen
-        step = Step(objective_for(config, policy), make_optimizer(config.optimizer), params)
+        step = TrainStep(objective_for(config, policy), make_optimizer(config.optimizer), params)
         moments, batch = step.updates.init.jitted.eval_shape(params), self._microbatch()
         self.held |= {"optimizer": moments, "gradient": params}
         is_full, base = not policy.settings.lora, {n: self._narrow[n] for n in base_names(policy)}
@@ -138,4 +144,4 @@ class Workload:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), batch)
 
     def _add(self, name: str, program: Any, arguments: tuple, held: tuple[str, ...]) -> None:
-        self.phases[name] = Phase(lambda: program.jitted.lower(*arguments), held)
+        self.phases[name] = Compile(lambda: program.jitted.lower(*arguments), held)

@@ -1,9 +1,19 @@
-"""Runs the sessions, in order, against a real server in this process."""
+"""Runs the homework sessions, in order, against a real server in this process.
+
+A session is saved after each reply. A restart sends the next message again, which the server takes
+for a retry, so no reply is judged twice.
+"""
 
 import contextlib
+import dataclasses
 import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import httpx
+import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
@@ -11,21 +21,168 @@ from reef_jax.agent.loop import ToolAgent
 from reef_jax.assembly.agents import checked_harness
 from reef_jax.assembly.service import running_server
 from reef_jax.checkpoints.audit import audit
-from reef_jax.core.config import with_defaults
+from reef_jax.core.config import with_defaults, with_overrides
 from reef_jax.core.config_checks import check_serving_config
-from reef_jax.core.errors import UserError
+from reef_jax.core.endpoint import Json
+from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.http_endpoint import HttpEndpoint, read_key
+from reef_jax.core.records import Message, Stream, Task
+from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.experiments.homework import results
-from reef_jax.experiments.homework.observer import Observer
-from reef_jax.experiments.homework.picture import draw_picture
-from reef_jax.experiments.homework.problems import load_problems
-from reef_jax.experiments.homework.student import Student
-from reef_jax.experiments.homework.tutoring import Tutoring
-from reef_jax.serving.app import configured_tokens
-from reef_jax.store.files import write_json
+from reef_jax.experiments.homework.results import draw_picture
+from reef_jax.experiments.homework.student import END, OPENING, OPENING_WITH_FILE, Student
+from reef_jax.serving.server import configured_tokens
+from reef_jax.store.files import read_json, write_json, write_text
 from reef_jax.store.metrics import Board
 from reef_jax.store.run_directory import RunDirectory
+from reef_jax.tasks.columns import Columns
+from reef_jax.tasks.rewards import load_reward
+from reef_jax.tasks.sources import Source, read_tasks
 from reef_jax.tasks.splits import fingerprint
+
+GSM8K_TEST_SIZE = 1319
+# fmt: off
+ROWS = (
+    677, 1046, 610, 49, 1284, 486, 548, 939, 78, 506, 210, 184, 485, 451, 1158, 886, 889, 1149,
+    1274, 286, 764, 704, 1004, 1096, 1221, 1089, 852, 1237, 221, 420, 1128, 584, 888, 453, 76, 261,
+    101, 1115, 493, 554, 1052, 1171, 666, 247, 44, 497, 63, 1036, 51, 422, 428, 1211, 1277, 462,
+    1118, 231, 265, 365, 792, 342, 668, 895, 1033, 781, 1122, 762, 309, 1192, 1303, 344, 802, 631,
+)
+# fmt: on
+
+
+def load_problems(config: ConfigDict) -> list[Task]:
+    """One for each of `steps` sessions. With `homework.problems=in_order`, any tasks will do."""
+    data = config.data
+    columns = Columns(data.question_column, data.answer_column)
+    tasks = read_tasks(Source(data.train, data.train_split, data.subset, columns))
+    if config.homework.problems == "reference":
+        if len(tasks) != GSM8K_TEST_SIZE:
+            raise UserError(
+                f"The reference problems are rows of GSM8K's {GSM8K_TEST_SIZE} test problems, but "
+                f"{data.train} has {len(tasks)}. Give data.train the test split, or set "
+                "homework.problems=in_order to use these."
+            )
+        tasks = [tasks[row] for row in ROWS]
+    if not 0 < config.steps <= len(tasks):
+        raise UserError(f"steps={config.steps} counts sessions, and must be 1 to {len(tasks)}.")
+    load_reward("math").check_golds(tasks)
+    return tasks
+
+
+POLL_SECONDS = 0.1
+
+
+class Observer:
+    def __init__(self, url: str, token: str) -> None:
+        headers = {"x-api-key": token}
+        self._http = httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False)
+
+    def fate(self, receipt: str) -> Json:
+        return self._get(f"/reef/receipts/{receipt}")
+
+    def wait_for_learner(self) -> None:
+        """So that which weights answer a session does not depend on the machine's speed."""
+        while True:
+            status = self._get("/reef/status")
+            if status["error"]:
+                raise RunError(status["error"])
+            if status["scenarios"][DEFAULT_SCENARIO]["processor"]["idle"]:
+                return
+            time.sleep(POLL_SECONDS)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _get(self, path: str) -> Json:
+        response = self._http.get(path)
+        if not response.is_success:
+            raise RunError(f"The server answered {response.status_code}: {response.text}")
+        return response.json()
+
+
+ONE_TOKEN = {"sampling.max_new_tokens": 1, "sampling.min_new_tokens": 0, "agent.max_steps": 1}
+
+
+@dataclass(frozen=True)
+class Tutoring:
+    run: RunDirectory
+    agent: ToolAgent
+    student: Student
+    observer: Observer
+
+    def session(self, number: int, task: Task) -> Json:
+        config, path = self.agent.config, results.session_file(self.run, number)
+        session: Json = read_json(path) if path.exists() else {"gold": task.answer, "turns": []}
+        if session.get("is_over"):
+            return session
+        turns, workspace = session["turns"], path.with_suffix("")
+        opening = OPENING.format(problem=task.question)
+        if config.homework.in_file:
+            name = f"homework/{number}.txt"
+            opening = OPENING_WITH_FILE.format(file=name)
+            if not turns:
+                write_text(workspace / name, f"{task.question}\n")
+        while len(turns) < config.homework.max_replies and END not in _reactions(turns):
+            self.observer.wait_for_learner()
+            seed = (config.seed, Stream.HOMEWORK, number, len(turns))
+            turn = _reply(self.agent, _transcript(opening, turns), workspace, seed)
+            seen = _seen_by_student(opening, [*turns, turn])
+            turn["reaction"], turn["scripted"] = self.student.react(seen, task.answer, seed)
+            turns.append(turn)
+            write_json(path, session)
+        if END not in _reactions(turns):  # The server must hear the last one, but need not answer.
+            brief = dataclasses.replace(self.agent, config=with_overrides(config, ONE_TOKEN))
+            _reply(brief, _transcript(opening, turns), workspace, (0,))
+        self.observer.wait_for_learner()
+        for turn in turns:
+            fates = list(map(self.observer.fate, turn["receipts"]))
+            turn |= {name: fates[-1].get(name) if fates else None for name in ("reward", "judge")}
+            turn["judged"] = sum(fate.get("reward") is not None for fate in fates)
+        session |= results.describe(turns[0]["text"], task.answer) | {"is_over": True}
+        write_json(path, session)
+        return session
+
+
+def _reply(
+    agent: ToolAgent, messages: list[Message], workspace: Path, seed: tuple[int, ...]
+) -> Json:
+    """One visible reply, and the tool calls before it. Each model call is a turn to judge."""
+    number = int(np.random.SeedSequence(seed).generate_state(1)[0])
+    episode = agent.run(messages, workspace, seed=number, log=lambda event: None)
+    if not all(reply.receipt for reply in episode.replies):
+        raise RunError("The server could not record a turn. Its log says why.")
+    return {
+        "text": episode.answer,
+        "messages": episode.messages,
+        "tokens": sum(reply.completion_tokens for reply in episode.replies),
+        "finish_reason": episode.end_reason,
+        "receipts": [reply.receipt for reply in episode.replies],
+        "release": episode.replies[-1].release if episode.replies else None,
+    }
+
+
+def _reactions(turns: list[Json]) -> list[str]:
+    return [turn["reaction"] for turn in turns]
+
+
+def _transcript(opening: str, turns: list[Json]) -> list[Message]:
+    messages: list[Message] = [{"role": "user", "content": opening}]
+    for turn in turns:
+        messages += [*turn["messages"], {"role": "user", "content": turn["reaction"]}]
+    return messages
+
+
+def _seen_by_student(opening: str, turns: list[Json]) -> list[Message]:
+    """Up to the last reply, without reasoning or tools."""
+    visible = [
+        {
+            "messages": [{"role": "assistant", "content": turn["text"]}],
+            "reaction": turn.get("reaction"),
+        }
+        for turn in turns
+    ]
+    return _transcript(opening, visible)[:-1]
 
 
 def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:

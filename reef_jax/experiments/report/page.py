@@ -1,16 +1,201 @@
-"""Fills the report's template. All text is escaped, and the page may load and run nothing."""
+"""One self-contained page about any runs, with its tables and pictures.
+
+Intervals are over tasks, each averaged over the seeds. They leave out the spread between seeds.
+"""
 
 import base64
 import importlib.resources
+import io
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jinja2
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from reef_jax.experiments.report import pictures
-from reef_jax.experiments.report.runs import Reply, Run, read_runs
-from reef_jax.experiments.report.tables import tables
+from reef_jax.core.statistics import student_interval
+from reef_jax.experiments.report.runs import Point, Run, ShownReply, accuracy, read_runs
 from reef_jax.store.files import write_text
+
+NONE = "-"
+
+
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def markdown(self) -> str:
+        lines = [self.columns, ["---"] * len(self.columns), *self.rows]
+        return "\n".join([f"{self.title}\n", *(f"| {' | '.join(cells)} |" for cells in lines)])
+
+
+def grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    return {r.group: [other for other in runs if other.group == r.group] for r in runs}
+
+
+def tables(runs: Sequence[Run]) -> list[Table]:
+    """Without the columns and the tables that these runs leave empty."""
+    groups = grouped(runs)
+    pairs = [
+        {
+            "Runs": f"{second} - {first}",
+            "Difference in points": _between(groups[first], groups[second]),
+        }
+        for first, second in itertools.combinations(groups, 2)
+    ]
+    found = {
+        "Held-out accuracy": [{"Runs": name} | _scores(own) for name, own in groups.items()],
+        "One against another": [pair for pair in pairs if NONE not in pair.values()],
+        "Spent by a run": [{"Runs": name} | _costs(own) for name, own in groups.items()],
+    }
+    kept = []
+    for title, rows in found.items():
+        columns = [name for name in (rows or [{}])[0] if any(row[name] != NONE for row in rows)]
+        if len(columns) > 1:
+            kept.append(Table(title, columns, [[row[name] for name in columns] for row in rows]))
+    return kept
+
+
+def _scores(runs: Sequence[Run]) -> dict[str, str]:
+    sides = [run.sides for run in runs if run.sides]
+    others = [run.other_sides for run in runs if run.other_sides]
+    verdicts = [run.audit.verdict if run.audit else "unknown" for run in runs]
+    return {
+        "Before": _averaged([accuracy(before) for before, _ in sides], "{:.3f}"),
+        "After, by seed": " / ".join(f"{accuracy(after):.3f}" for _, after in sides) or NONE,
+        "Gain in points": _gain(sides),
+        "Right number anywhere": _averaged(_values(runs, "anywhere_gain", scale=100), "{:+.1f}"),
+        "Other family, before": _averaged([accuracy(before) for before, _ in others], "{:.3f}"),
+        "Its gain": _gain(others),
+        "Audit": " / ".join(verdicts if len(set(verdicts)) > 1 else verdicts[:1]),
+    }
+
+
+def _costs(runs: Sequence[Run]) -> dict[str, str]:
+    def tokens(role: str) -> str:
+        names = (f"{role}_tokens", f"{role}_prompt_tokens", f"{role}_completion_tokens")
+        return _averaged(_values(runs, *names), "{:,.0f}")
+
+    ends = [run.held_out[-1].rollouts for run in runs if run.held_out]
+    is_partial = any(_values(runs, "uncounted_calls"))
+    return {
+        "Rollouts": _averaged(_values(runs, "rollouts", "episodes") or ends, "{:,.0f}"),
+        "Policy tokens": tokens("policy"),
+        "Proposer tokens": tokens("proposer"),
+        "Trained tokens": tokens("trained"),
+        "TFLOP": _averaged(_values(runs, "flops", scale=1e-12), "over " * is_partial + "{:.3g}"),
+        "Seconds": _averaged(_values(runs, "seconds"), "{:,.0f}"),
+    }
+
+
+def _values(runs: Sequence[Run], *names: str, scale: float = 1) -> list[float]:
+    """For each run that has any of these figures, their sum."""
+    figures = (run.summary | run.summary.get("spent", {}) for run in runs)
+    found = ([each[name] for name in names if name in each] for each in figures)
+    return [scale * sum(values) for values in found if values]
+
+
+def _averaged(values: Sequence[float], form: str) -> str:
+    return form.format(np.mean(values)) if values else NONE
+
+
+def _by_task(sides: Sequence[Sequence[ShownReply]]) -> np.ndarray:
+    scores = np.ma.masked_invalid([[reply.passed for reply in side] for side in sides])
+    return scores.mean(axis=0).filled(np.nan)
+
+
+def _difference(old: Sequence[Sequence[ShownReply]], new: Sequence[Sequence[ShownReply]]) -> str:
+    questions = {tuple(reply.question for reply in side) for side in (*old, *new)}
+    if not old or not new or len(questions) > 1:
+        return NONE
+    gains = 100 * (_by_task(new) - _by_task(old))
+    gains = gains[~np.isnan(gains)]
+    return "{:+.1f} [{:+.1f}, {:+.1f}]".format(gains.mean(), *student_interval(gains))
+
+
+def _gain(sides: Sequence[Sequence[Sequence[ShownReply]]]) -> str:
+    return _difference([before for before, _ in sides], [after for _, after in sides])
+
+
+def _between(first: Sequence[Run], second: Sequence[Run]) -> str:
+    return _difference(*([run.sides[-1] for run in runs if run.sides] for runs in (first, second)))
+
+
+STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+ARM_COLOURS = {"frozen": "0.45", "harness": "#0072b2", "weights": "#d55e00", "both": "#009e73"}
+
+
+@matplotlib.rc_context(STYLE)
+def main_picture(runs: Sequence[Run]) -> bytes | None:
+    """Score against budget: a line for each config, and a faint one for each of its seeds."""
+    if not any(run.held_out or run.training for run in runs):
+        return None
+    figure = Figure(figsize=(10, 3.9), layout="constrained")
+    left, right = figure.subplots(1, 2, sharex=True)
+    end = max(point.rollouts for run in runs for point in (*run.held_out, *run.training))
+    has_other = any(run.other_sides for run in runs)
+    for number, (name, own) in enumerate(grouped(runs).items()):
+        colour = ARM_COLOURS.get(name, f"C{number}")
+        verdicts = ", ".join(dict.fromkeys(r.audit.verdict if r.audit else "unknown" for r in own))
+        left.plot([], color=colour, label=f" {name} (moved: {verdicts})")
+        _draw(left, [run.held_out for run in own], colour, end)
+        _draw(right, [run.other_family if has_other else run.training for run in own], colour, end)
+    left.set(title="Held-out accuracy", ylim=(0, 1.02))
+    if has_other:
+        right.set(title="Accuracy on another family of tasks", ylim=(0, 1.02))
+    else:
+        right.set(title="Score of each training batch")
+    left.legend(frameon=False, loc="lower right")
+    for panel in (left, right):
+        panel.set_xlabel("Rollouts")
+        panel.grid(alpha=0.25)
+    return _png(figure)
+
+
+@matplotlib.rc_context(STYLE)
+def layer_map(run: Run) -> bytes | None:
+    """None if no parameter moved. A module that did not is left blank."""
+    changes = run.change_by_layer()
+    if not any(changes.values()):
+        return None
+    modules = list(dict.fromkeys(module for module, _ in changes))
+    layers = sorted({layer for _, layer in changes})
+    cells = np.array(
+        [[changes.get((module, layer), 0.0) for layer in layers] for module in modules]
+    )
+    figure = Figure(figsize=(10, 1 + 0.24 * len(modules)), layout="constrained")
+    panel = figure.subplots()
+    image = panel.imshow(np.ma.masked_equal(cells, 0), aspect="auto", cmap="viridis", vmin=0)
+    every = -(-len(layers) // 32)
+    names = [str(layer) if layer >= 0 else "none" for layer in layers]
+    panel.set_xticks(range(0, len(layers), every), names[::every], fontsize=8)
+    panel.set_yticks(range(len(modules)), modules)
+    panel.set_xlabel("Layer")
+    figure.colorbar(image, label="Norm of the change", pad=0.01)
+    return _png(figure)
+
+
+def _draw(panel: Axes, seeds: Sequence[Sequence[Point]], colour: str, end: float) -> None:
+    curves = [np.array(points) for points in seeds if points]
+    for curve in curves:
+        panel.plot(*curve.T, ".-", color=colour, alpha=0.3, lw=1)
+    if len(set(map(len, curves))) == 1:
+        rollouts, scores = np.mean(curves, axis=0).T
+        panel.plot(rollouts, scores, "o-", color=colour, lw=2.2, markersize=4)
+        if not rollouts.any():
+            panel.hlines(scores[0], 0, end, color=colour, linestyle="--")
+
+
+def _png(figure: Figure) -> bytes:
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=110)
+    return png.getvalue()
+
 
 EACH_KIND = 2  # Samples that became right, that became wrong, and that stayed as they were.
 
@@ -23,8 +208,8 @@ def write_report(folders: Sequence[str | Path], out: Path) -> list[Run]:
     page = environment.from_string(template).render(
         runs=runs,
         tables=tables(runs),
-        picture=pictures.main_picture(runs),
-        layer_map=pictures.layer_map,
+        picture=main_picture(runs),
+        layer_map=layer_map,
         samples=_samples,
     )
     write_text(out, page.encode(errors="replace").decode())
@@ -35,9 +220,9 @@ def _as_url(png: bytes) -> str:
     return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
-def _samples(run: Run) -> list[tuple[Reply, Reply]]:
+def _samples(run: Run) -> list[tuple[ShownReply, ShownReply]]:
     """The first of each kind, so that losses are shown as readily as gains."""
-    kinds: dict[int, list[tuple[Reply, Reply]]] = {1: [], -1: [], 0: []}
+    kinds: dict[int, list[tuple[ShownReply, ShownReply]]] = {1: [], -1: [], 0: []}
     for before, after in zip(*run.sides, strict=True):
         kinds[(after.passed > before.passed) - (after.passed < before.passed)].append(
             (before, after)

@@ -26,7 +26,7 @@ from reef_jax.store.trees import diff, open_tree
 IN_LAYER = re.compile(r"layers\.(\d+)\.(?:self_attn\.|mlp\.)?(\w+)")
 
 
-class Reply(NamedTuple):
+class ShownReply(NamedTuple):
     question: str
     gold: str
     text: str
@@ -48,8 +48,8 @@ class Run:
     diff: str
     held_out: list[Point]
     training: list[Point]
-    sides: list[list[Reply]]  # Before and after, or nothing.
-    other_sides: list[list[Reply]]
+    sides: list[list[ShownReply]]  # Before and after, or nothing.
+    other_sides: list[list[ShownReply]]
 
     @property
     def other_family(self) -> list[Point]:
@@ -127,7 +127,7 @@ def _read(run: RunDirectory, name: str, group: str) -> Run:
     )
 
 
-def accuracy(side: Sequence[Reply]) -> float:
+def accuracy(side: Sequence[ShownReply]) -> float:
     return _mean([reply.passed for reply in side if not math.isnan(reply.passed)])
 
 
@@ -153,18 +153,18 @@ def _rollouts(lines: Sequence[Json], receipts: Mapping[int, int]) -> list[float]
     return list(itertools.accumulate(lines, after, initial=0.0))[1:]
 
 
-def _evaluated(path: Path) -> list[Reply]:
+def _evaluated(path: Path) -> list[ShownReply]:
     return [
-        Reply(task["question"], task["answer"], task["replies"][0], _mean(task["passed"]))
+        ShownReply(task["question"], task["answer"], task["replies"][0], _mean(task["passed"]))
         for task in read_json(path)["tasks"]
     ]
 
 
-def _examined(run: RunDirectory, summary: Json, bar: float) -> list[list[Reply]]:
-    def reply(task: Any) -> Reply:
+def _examined(run: RunDirectory, summary: Json, bar: float) -> list[list[ShownReply]]:
+    def reply(task: Any) -> ShownReply:
         first, scores = task["episodes"][0], (episode["score"] for episode in task["episodes"])
         passed = _mean([score >= bar for score in scores if score is not None])
-        return Reply(first["prompt"], task["gold"], first["answer"], passed)
+        return ShownReply(first["prompt"], task["gold"], first["answer"], passed)
 
     if "eval_file" not in summary:
         return []

@@ -12,7 +12,7 @@ from reef_jax.core.endpoint import Json
 from reef_jax.core.releases import Release
 from reef_jax.experiments.two_loops.meter import COSTS
 from reef_jax.harness_loop.search import Search
-from reef_jax.model.policy import Weights
+from reef_jax.model.decoder import Weights
 from reef_jax.store.files import read_json, write_json
 from reef_jax.store.metrics import MetricsLog
 from reef_jax.store.run_directory import RunDirectory

@@ -9,10 +9,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta
-from reef_jax.core.futures import then
-from reef_jax.model.costs import costs_of
-from reef_jax.model.policy import Weights
+from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, then
+from reef_jax.model.decoder import Weights, costs_of
 from reef_jax.sampling.local_endpoint import LocalEndpoint
 
 # `uncounted_calls` went to a model at a URL, whose FLOPs are unknown.

@@ -17,16 +17,16 @@ ARMS: dict[str, tuple[Loop, ...]] = {  # The turns of one round.
 }
 
 
-class Turn(NamedTuple):
+class Phase(NamedTuple):
     loop: Loop
     until: int  # Rollouts since the arm began, so one turn's excess comes out of the next.
     ends_round: bool
 
 
-def turns_of(arm: str, settings: ConfigDict) -> list[Turn]:
+def turns_of(arm: str, settings: ConfigDict) -> list[Phase]:
     loops = ARMS[arm] * settings.rounds
     return [
-        Turn(loop, settings.budget * number // len(loops), number % len(ARMS[arm]) == 0)
+        Phase(loop, settings.budget * number // len(loops), number % len(ARMS[arm]) == 0)
         for number, loop in enumerate(loops, start=1)
     ]
 

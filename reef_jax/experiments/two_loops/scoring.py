@@ -12,7 +12,7 @@ from reef_jax.core.endpoint import Json
 from reef_jax.core.records import Task
 from reef_jax.core.releases import Release, content_id
 from reef_jax.experiments.two_loops.arm import Arm
-from reef_jax.experiments.two_loops.schedule import Turn
+from reef_jax.experiments.two_loops.schedule import Phase
 from reef_jax.harness_loop.confirmation import compare, examine, quoted_tasks, report
 from reef_jax.store.files import read_json, write_json
 from reef_jax.store.metrics import Board
@@ -35,7 +35,7 @@ class Examiner:
             write_json(path, examine(runner, [arm.search.tree(release)], tasks))
         return read_json(path)["sides"][0]
 
-    def summary(self, arm: Arm, turns: Sequence[Turn]) -> Json:
+    def summary(self, arm: Arm, turns: Sequence[Phase]) -> Json:
         """The arm's `summary.json`. It also stores the episodes behind it, and draws its curve."""
         config, history = self.plan.config, arm.search.history
         first, last = (

@@ -18,7 +18,7 @@ from reef_jax.experiments.two_loops.arm import Arm
 from reef_jax.experiments.two_loops.meter import Meter, MeteredEndpoint
 from reef_jax.experiments.two_loops.schedule import rollouts_for_step
 from reef_jax.harness_loop.runner import Tree
-from reef_jax.model.costs import Costs, costs_of
+from reef_jax.model.decoder import Costs, costs_of
 from reef_jax.weight_loop.engine_rollouts import EngineRollouts
 from reef_jax.weight_loop.grpo import Grpo
 from reef_jax.weight_loop.loop import non_finite_streak, take_step

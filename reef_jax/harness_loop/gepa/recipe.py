@@ -17,7 +17,7 @@ from reef_jax.judging.gate import Gate
 
 
 @dataclass
-class Archive:
+class Pool:
     setting: str = ""  # Under which its scores were taken.
     candidates: list[Candidate] = field(default_factory=list)
     iteration: int = 0
@@ -30,13 +30,13 @@ class Archive:
     merges_tried: list[Merge] = field(default_factory=list)
 
 
-STORED = pydantic.TypeAdapter(Archive)
+STORED = pydantic.TypeAdapter(Pool)
 
 
 def take_step(step: Step) -> None:
     archive = STORED.validate_python(step.state)
     if archive.setting != step.setting:
-        archive = Archive(step.setting)
+        archive = Pool(step.setting)
     draws = _generator(archive.draws) if archive.draws else random.Random(step.config.seed)
     _Iteration(step, archive, draws).run()
     archive.iteration, archive.draws = archive.iteration + 1, draws.getstate()[1]
@@ -54,7 +54,7 @@ def _generator(state: tuple[int, ...]) -> random.Random:
 @dataclass
 class _Iteration:
     step: Step
-    archive: Archive
+    archive: Pool
     draws: random.Random
 
     def run(self) -> None:

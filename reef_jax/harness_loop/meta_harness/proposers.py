@@ -54,12 +54,12 @@ class Written(Form):
     files: Files = Field(max_length=32, description="each changed path's whole new text, or null")
 
 
-class Draft(NamedTuple):
+class DraftTree(NamedTuple):
     about: Listed
     files: Patch | UnusableError  # The whole tree.
 
 
-def browse(step: Step, history: History, entries: Sequence[Entry]) -> list[Draft]:
+def browse(step: Step, history: History, entries: Sequence[Entry]) -> list[DraftTree]:
     settings = step.config.meta_harness
     task = BROWSE.format(iteration=step.number, count=settings.candidates)
     with scratch_folder() as workspace:
@@ -87,14 +87,16 @@ def _manifest(workspace: Path) -> list[Listed]:
     return listed
 
 
-def _draft(workspace: Path, listed: Listed) -> Draft:
+def _draft(workspace: Path, listed: Listed) -> DraftTree:
     try:
-        return Draft(listed, read_written(workspace, listed.location.removeprefix("/workspace/")))
+        return DraftTree(
+            listed, read_written(workspace, listed.location.removeprefix("/workspace/"))
+        )
     except UnusableError as error:
-        return Draft(listed, error)
+        return DraftTree(listed, error)
 
 
-def inline(step: Step, history: History, entries: Sequence[Entry]) -> list[Draft]:
+def inline(step: Step, history: History, entries: Sequence[Entry]) -> list[DraftTree]:
     """Weaker than the method: the proposer cannot choose what to read, and sees only new traces."""
     detail = step.config.meta_harness.history
     trees = {entry.id: step.open(entry.tree) for entry in entries if entry.tree is not None}
@@ -115,9 +117,9 @@ def inline(step: Step, history: History, entries: Sequence[Entry]) -> list[Draft
         try:
             written = fill(step, form, prompt, traces=traces)
             about = Listed(name="inline", location="", **written.model_dump(exclude={"files"}))
-            drafts.append(Draft(about, {**trees[written.parent], **written.files}))
+            drafts.append(DraftTree(about, {**trees[written.parent], **written.files}))
         except UnusableError as error:
-            drafts.append(Draft(Listed(name="inline", location=""), error))
+            drafts.append(DraftTree(Listed(name="inline", location=""), error))
     return drafts
 
 

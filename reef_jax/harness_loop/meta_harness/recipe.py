@@ -7,7 +7,7 @@ import pydantic
 
 from reef_jax.agent.harness import CODE_KINDS, kind_of, load_harness
 from reef_jax.harness_loop.meta_harness.history import Entry, History, frontier
-from reef_jax.harness_loop.meta_harness.proposers import Draft, browse, inline
+from reef_jax.harness_loop.meta_harness.proposers import DraftTree, browse, inline
 from reef_jax.harness_loop.patches import UnusableError
 from reef_jax.harness_loop.runner import Job, Tree
 from reef_jax.harness_loop.step import Proposal, Recipe, Step
@@ -34,7 +34,7 @@ def take_step(step: Step) -> None:
         population = Population(step.setting)
     history, entries = History(step.folder / "history"), population.entries
     history.keep_only(entries)
-    _Iteration(step, history, entries).run()
+    _Round(step, history, entries).run()
     history.index(entries)
     step.state = STORED.dump_python(population, mode="json")
     step.metrics["candidates"] = len(entries)
@@ -43,7 +43,7 @@ def take_step(step: Step) -> None:
 
 
 @dataclass
-class _Iteration:
+class _Round:
     step: Step
     history: History
     entries: list[Entry]
@@ -78,7 +78,7 @@ class _Iteration:
         entry = self._find(tree)
         return entry or self._score(Entry(len(self.entries), self.step.number, name), tree)
 
-    def _try(self, draft: Draft) -> None:
+    def _try(self, draft: DraftTree) -> None:
         step, told = self.step, draft.about.model_dump(exclude={"location"})
         told = {k: step.admit.without_keys(v) if isinstance(v, str) else v for k, v in told.items()}
         entry = Entry(len(self.entries), step.number, **told)
@@ -92,7 +92,7 @@ class _Iteration:
             return
         self._score(entry, tree)
 
-    def _validated(self, draft: Draft) -> Tree:
+    def _validated(self, draft: DraftTree) -> Tree:
         step = self.step
         if isinstance(draft.files, UnusableError):
             raise draft.files

@@ -29,7 +29,7 @@ It failed at these tasks:
 has, use that skill's name."""
 
 
-class Lesson(Form):
+class NewSkill(Form):
     name: str = Field(description="a short name for the skill")
     description: str = Field(description="when to use the skill")
     content: FileText = Field(min_length=1, description="the skill's whole body, in Markdown")
@@ -76,7 +76,7 @@ def _learn(step: Step) -> None:
         failures=shown(failures),
         rejected=step.rejected_before(),
     )
-    lesson = fill(step, Lesson, prompt, traces=failures)
+    lesson = fill(step, NewSkill, prompt, traces=failures)
     skill = Skill(slug(lesson.name), lesson.description, lesson.content.strip())
     path = skill_path(skill.name)
     tree = step.admit(step.head, {path: write_skill(skill, step.head.get(path, ""))})

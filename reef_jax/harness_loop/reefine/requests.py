@@ -44,7 +44,7 @@ class PlannedStep(Form):
     needs_tool: bool
 
 
-class Plan(Form):
+class RequestPlan(Form):
     steps: list[PlannedStep] = Field(
         description='a list of {"step": text, "needs_tool": true if no present tool or shell '
         "command can do it}"
@@ -92,17 +92,17 @@ class Review(Form):
         return self.delivers and not self.open_points and is_explained
 
 
-class Attempt(NamedTuple):
+class Change(NamedTuple):
     tree: Tree
     notes: Json  # For the release's evidence.
 
 
-def carry_out(step: Step) -> Attempt:
+def carry_out(step: Step) -> Change:
     """The delivering answer that leaves the fewest points uncovered, and the earliest of equals."""
     request, is_agent = as_data(step.request), step.config.reefine.form == "agent"
     brief = BRIEF.format(request=request, layout=step.admit.layout())
     brief += _failures(step) + ("" if is_agent else _plan(step, request) + _files(step.head))
-    kept: list[tuple[int, Attempt]] = []
+    kept: list[tuple[int, Change]] = []
     findings = ""
     for _ in range(step.config.reefine.answers):
         try:
@@ -115,10 +115,10 @@ def carry_out(step: Step) -> Attempt:
             findings = f"The last answer could not be used: {error}"
             continue
         if review is None:
-            return Attempt(attempt.tree, attempt.notes | {"review": "unreviewed"})
+            return Change(attempt.tree, attempt.notes | {"review": "unreviewed"})
         if review.delivers:
             notes = attempt.notes | {"review": review.model_dump()}
-            kept.append((len(review.uncovered), Attempt(attempt.tree, notes)))
+            kept.append((len(review.uncovered), Change(attempt.tree, notes)))
         if review.is_final:
             break
         told = f"{_change(step, attempt)}\n{review.model_dump_json(exclude={'covered'})}"
@@ -131,7 +131,7 @@ def carry_out(step: Step) -> Attempt:
 def _plan(step: Step, request: str) -> str:
     tools = ", ".join(step.config.agent.tools) or "none"
     try:
-        plan = fill(step, Plan, PLAN.format(request=request, tools=tools))
+        plan = fill(step, RequestPlan, PLAN.format(request=request, tools=tools))
     except NoReplyError:
         raise
     except UnusableError:
@@ -155,27 +155,27 @@ def _files(tree: Tree) -> str:
     )
 
 
-def _answer(step: Step, prompt: str) -> Attempt:
+def _answer(step: Step, prompt: str) -> Change:
     answer = fill(step, Answer, prompt)
     patch = {path: text for path, text in answer.files.items() if step.admit.may_write(path)}
     if not patch:
         raise UnusableError("It has no file at a path that may be written.")
     notes = answer.model_dump(include={"design", "requires"})
     dropped = sorted(answer.files.keys() - patch.keys())
-    return Attempt(step.admit(step.head, patch), notes | {"dropped_paths": dropped})
+    return Change(step.admit(step.head, patch), notes | {"dropped_paths": dropped})
 
 
-def _as_agent(step: Step, prompt: str) -> Attempt:
+def _as_agent(step: Step, prompt: str) -> Change:
     tree, design = edit_as_agent(step, prompt)
-    return Attempt(tree, {"design": design})
+    return Change(tree, {"design": design})
 
 
-def _change(step: Step, attempt: Attempt) -> str:
+def _change(step: Step, attempt: Change) -> str:
     files = patch_between(step.head, attempt.tree)
     return json.dumps({"design": attempt.notes["design"], "files": files}, ensure_ascii=False)
 
 
-def _review(step: Step, request: str, attempt: Attempt) -> Review | None:
+def _review(step: Step, request: str, attempt: Change) -> Review | None:
     prompt = REVIEW.format(request=request, change=as_data(_change(step, attempt)))
     for _ in range(2):
         try:

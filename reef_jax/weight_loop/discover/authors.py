@@ -8,8 +8,7 @@ from typing import NamedTuple, Protocol
 from ml_collections import ConfigDict
 
 from reef_jax.core.endpoint import ChatRequest, Endpoint
-from reef_jax.core.records import Completion
-from reef_jax.core.seeds import Stream, seed_for
+from reef_jax.core.records import Completion, Stream, seed_for
 from reef_jax.tasks.math_answers import visible_text
 from reef_jax.weight_loop.discover.archive import State
 from reef_jax.weight_loop.discover.problem import Problem

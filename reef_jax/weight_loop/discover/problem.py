@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reef_jax.core import preemption, user_code
+from reef_jax.core import plugins, preemption
 from reef_jax.core.errors import RunError, UserError, suggestion
-from reef_jax.core.user_calls import Caller, CallTimeoutError
+from reef_jax.core.plugins import Caller, CallTimeoutError
 from reef_jax.sandbox.processes import Sandbox, scratch_folder
-from reef_jax.tasks.code.suites import BLOCK, parsed
+from reef_jax.tasks.code_tests import BLOCK, parsed
 from reef_jax.tasks.rewards import LARGEST_SCORE
 from reef_jax.weight_loop.discover import problems
 
@@ -137,7 +137,7 @@ class Problem:
         except invalid as error:
             raise _InvalidError(str(error)) from error
         except (Exception, SystemExit) as error:
-            cause = user_code.describe_failure(error)
+            cause = plugins.describe_failure(error)
             raise RunError(f"`{function}` of {self.name} failed: {cause}") from error
 
 
@@ -176,10 +176,10 @@ def _open(name: str, sandbox: Sandbox, timeout: float) -> Problem:
         module = (
             importlib.import_module(f"{problems.__name__}.{name}")
             if is_shipped
-            else user_code.import_file(path)
+            else plugins.import_file(path)
         )
     except Exception as error:
-        raise UserError(f"Cannot load {name}: {user_code.describe_failure(error)}") from error
+        raise UserError(f"Cannot load {name}: {plugins.describe_failure(error)}") from error
     if missing := [part for part in ("STATEMENT", "SEED", "verify") if not hasattr(module, part)]:
         raise UserError(f"{name} must define {' and '.join(missing)}.")
     return Problem(name, module, sandbox, timeout)

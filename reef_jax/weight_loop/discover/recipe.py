@@ -10,12 +10,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from reef_jax.core.endpoint import Json, Scorer
-from reef_jax.core.records import Metrics, Prompt, Sample, Task
-from reef_jax.core.seeds import Stream
+from reef_jax.core.records import Metrics, Prompt, Sample, Stream, Task
 from reef_jax.learning import advantages
 from reef_jax.learning.scorer import query_for
+from reef_jax.model.decoder import Weights
 from reef_jax.model.hosts.calls import share_out
-from reef_jax.model.policy import Weights
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.store.files import write_text
 from reef_jax.weight_loop.discover.archive import Archive, State, Visit

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ml_collections import ConfigDict
 
 from reef_jax.core.endpoint import Scorer
-from reef_jax.learning.step import TrainState
+from reef_jax.learning.learner import TrainState
 from reef_jax.store.records import Record
 from reef_jax.weight_loop.lessons import Lesson
 from reef_jax.weight_loop.openclaw.teaching import Teaching

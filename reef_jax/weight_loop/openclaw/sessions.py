@@ -10,10 +10,9 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from reef_jax.core.chat import REASONING_END
-from reef_jax.core.fates import Fate
 from reef_jax.core.records import Message
-from reef_jax.core.tool_format import arguments_of
+from reef_jax.core.reply_format import REASONING_END, arguments_of
+from reef_jax.store.records import Fate
 
 
 class Turn(NamedTuple):
@@ -24,7 +23,7 @@ class Turn(NamedTuple):
     reply: Message
 
 
-class Outcome(NamedTuple):
+class Link(NamedTuple):
     receipt: str
     fate: Fate
     followed_by: str | None = None
@@ -45,18 +44,18 @@ class Sessions:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def add(self, turn: Turn) -> list[Outcome]:
+    def add(self, turn: Turn) -> list[Link]:
         """The outcome for this turn comes last, after those for the turns that it closes."""
         outcomes = self.expire(turn.time)
         chain = _chain([*turn.messages, turn.reply])
         rivals = self._by_key.get(turn.tag or chain[-1], [])
         if any(self._waiting[receipt].chain == chain for receipt in rivals):
-            return [*outcomes, Outcome(turn.receipt, Fate.RETRY)]
+            return [*outcomes, Link(turn.receipt, Fate.RETRY)]
         outcomes += self._close_earlier(turn, chain)
         self.reopen(turn)
         while len(self._waiting) > self._limit:
             outcomes.append(self._close(next(iter(self._waiting)), Fate.NO_NEXT_TURN))
-        return [*outcomes, Outcome(turn.receipt, Fate.AWAITING_NEXT)]
+        return [*outcomes, Link(turn.receipt, Fate.AWAITING_NEXT)]
 
     def reopen(self, turn: Turn) -> None:
         """Takes back a turn that was waiting before a restart."""
@@ -64,13 +63,13 @@ class Sessions:
         self._waiting[turn.receipt] = _Waiting(turn.time, turn.tag, chain)
         self._by_key.setdefault(turn.tag or chain[-1], []).append(turn.receipt)
 
-    def expire(self, now: float) -> list[Outcome]:
+    def expire(self, now: float) -> list[Link]:
         is_old = (now - waiting.time > self._ttl for waiting in self._waiting.values())
         count = sum(itertools.takewhile(bool, is_old))
         expired = list(itertools.islice(self._waiting, count))
         return [self._close(receipt, Fate.NO_NEXT_TURN) for receipt in expired]
 
-    def _close_earlier(self, turn: Turn, chain: list[bytes]) -> list[Outcome]:
+    def _close_earlier(self, turn: Turn, chain: list[bytes]) -> list[Link]:
         replies = [at for at, message in enumerate(turn.messages) if message["role"] == "assistant"]
         # The last message reacts to the last reply before it, and to no earlier one.
         quoted = chain[replies[-1]] if replies and replies[-1] < len(turn.messages) - 1 else b""
@@ -92,13 +91,13 @@ class Sessions:
             for receipt in tries
         ]
 
-    def _close(self, receipt: str, fate: Fate, followed_by: str | None = None) -> Outcome:
+    def _close(self, receipt: str, fate: Fate, followed_by: str | None = None) -> Link:
         waiting = self._waiting.pop(receipt)
         key = waiting.tag or waiting.chain[-1]
         self._by_key[key].remove(receipt)
         if not self._by_key[key]:
             del self._by_key[key]
-        return Outcome(receipt, fate, followed_by)
+        return Link(receipt, fate, followed_by)
 
 
 def _chain(messages: Sequence[Message]) -> list[bytes]:

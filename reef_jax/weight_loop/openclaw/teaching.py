@@ -15,7 +15,7 @@ from reef_jax.core.chat import Chat
 from reef_jax.core.endpoint import Scorer
 from reef_jax.core.errors import ContextError
 from reef_jax.core.records import Message, Metrics, Sample
-from reef_jax.learning.distillation import select_topk, token_advantages
+from reef_jax.learning.advantages import select_topk, token_advantages
 from reef_jax.learning.scorer import query_for
 from reef_jax.store.records import Record
 

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from ml_collections import ConfigDict
 
 from reef_jax.core.endpoint import Json
-from reef_jax.core.fates import Fate
-from reef_jax.judging.turns import Exchange, Judge, Verdict
-from reef_jax.store.records import Record, Records
-from reef_jax.weight_loop.openclaw.sessions import Outcome, Sessions, Turn
+from reef_jax.judging.votes import Exchange, Judge, Verdict
+from reef_jax.store.records import Fate, Record, Records
+from reef_jax.weight_loop.openclaw.sessions import Link, Sessions, Turn
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ class Triage:
             changes: Changes = {}
             for record in page:
                 is_side = _tags(record).get("turn-type", "").lower() == "side"
-                side = [Outcome(record.id, Fate.SIDE_TURN)]
+                side = [Link(record.id, Fate.SIDE_TURN)]
                 changes |= _changes(side if is_side else sessions.add(_turn(record)))
             self._records.advance(scenario, changes)
         self._records.advance(scenario, _changes(sessions.expire(now)))
@@ -82,7 +81,7 @@ def _turn(record: Record) -> Turn:
     return Turn(record.id, record.created, _tags(record).get("session"), messages, reply)
 
 
-def _changes(outcomes: Sequence[Outcome]) -> Changes:
+def _changes(outcomes: Sequence[Link]) -> Changes:
     return {
         receipt: (fate, {"followed_by": followed_by} if followed_by else {})
         for receipt, fate, followed_by in outcomes

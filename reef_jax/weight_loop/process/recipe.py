@@ -7,7 +7,7 @@ import numpy as np
 
 from reef_jax.core.endpoint import Json
 from reef_jax.core.statistics import wilson_interval
-from reef_jax.model.policy import Weights
+from reef_jax.model.decoder import Weights
 from reef_jax.store.files import read_json, write_json
 from reef_jax.store.metrics import Board
 from reef_jax.store.run_directory import RunDirectory

@@ -15,7 +15,7 @@ from reef_jax.core.chat import Chat
 from reef_jax.core.errors import RunError
 from reef_jax.core.records import Sample
 from reef_jax.learning.scalar_model import ScalarLearner
-from reef_jax.model.policy import Weights
+from reef_jax.model.decoder import Weights
 from reef_jax.store.metrics import Board
 from reef_jax.tasks.labelled_steps import Labelled
 from reef_jax.tasks.prompts import deal

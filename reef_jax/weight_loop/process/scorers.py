@@ -8,12 +8,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from reef_jax.core import user_code
+from reef_jax.core import plugins
 from reef_jax.core.endpoint import ChatRequest, Endpoint
 from reef_jax.core.errors import ContextError, RunError, UserError
+from reef_jax.core.plugins import Caller, CallTimeoutError
 from reef_jax.core.preemption import PreemptedError
 from reef_jax.core.records import Task
-from reef_jax.core.user_calls import Caller, CallTimeoutError
 from reef_jax.judging.labels import LabelJudge, Wording
 from reef_jax.judging.votes import majority_vote, read_vote
 from reef_jax.tasks.rewards import is_score
@@ -81,7 +81,7 @@ def by_program(
                 f"process.scorer={name} passed reward_timeout={timeout:g} seconds on {task.origin}."
             ) from error
         except Exception as error:
-            cause = user_code.describe_failure(error)
+            cause = plugins.describe_failure(error)
             raise UserError(f"process.scorer={name} failed on {task.origin}: {cause}") from error
         return None if score is None else float(score)
 

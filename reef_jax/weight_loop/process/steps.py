@@ -14,7 +14,7 @@ from reef_jax.learning.advantages import (
     process_advantages,
     stepwise_advantages,
 )
-from reef_jax.sampling.replies import Decode
+from reef_jax.sampling.sampler import Decode
 from reef_jax.weight_loop.rollouts import Group
 
 
@@ -27,7 +27,7 @@ class Solution(NamedTuple):
 StepScorer = Callable[[Sequence[Solution]], Sequence[Sequence[float | None]]]
 
 
-class Scored(NamedTuple):
+class ScoredSteps(NamedTuple):
     scores: Sequence[float]
     ends: Sequence[int]
 
@@ -62,7 +62,7 @@ class Process:
             for (task, tokens), own in zip(replies, ends, strict=True)
         ]
         scored = [
-            None if None in scores else Scored([score or 0.0 for score in scores], own)
+            None if None in scores else ScoredSteps([score or 0.0 for score in scores], own)
             for scores, own in zip(self.scorer(solutions), ends, strict=True)
         ]
         metrics = self._drift(scored, [reward for group in groups for reward in group.rewards])
@@ -70,7 +70,7 @@ class Process:
         return [self._of_group([next(remaining) for _ in own], own) for own in outcomes], metrics
 
     def _of_group(
-        self, scored: Sequence[Scored | None], outcomes: Sequence[float | None]
+        self, scored: Sequence[ScoredSteps | None], outcomes: Sequence[float | None]
     ) -> list[Advantage]:
         mode, found = self.config.process.mode, list[Advantage]([None] * len(scored))
         usable = {
@@ -95,7 +95,9 @@ class Process:
             found[at] = row[: own[-1] + 1].tolist()
         return found
 
-    def _drift(self, scored: Sequence[Scored | None], outcomes: Sequence[float | None]) -> Metrics:
+    def _drift(
+        self, scored: Sequence[ScoredSteps | None], outcomes: Sequence[float | None]
+    ) -> Metrics:
         """A policy that games its scorer raises `score_when_wrong`, or pads its replies' steps."""
         pairs = [
             (steps.scores, outcome >= self.config.eval.pass_reward)

@@ -10,9 +10,9 @@ from ml_collections import ConfigDict
 
 from reef_jax.core.records import Metrics, Sample
 from reef_jax.learning.advantages import gae, length_lambda
+from reef_jax.learning.learner import TrainState
 from reef_jax.learning.scalar_model import ScalarLearner
-from reef_jax.learning.step import TrainState
-from reef_jax.model.policy import Policy, Weights
+from reef_jax.model.decoder import Policy, Weights
 from reef_jax.model.runtime import Issue
 
 

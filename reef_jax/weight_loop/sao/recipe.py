@@ -10,9 +10,8 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from reef_jax.core.errors import RunError
-from reef_jax.core.records import Completion, Prompt, Sample
-from reef_jax.core.seeds import Stream
-from reef_jax.model.policy import Weights
+from reef_jax.core.records import Completion, Prompt, Sample, Stream
+from reef_jax.model.decoder import Weights
 from reef_jax.tasks.prompts import deal
 from reef_jax.weight_loop.engine_rollouts import EngineRollouts, Rollout
 from reef_jax.weight_loop.recipe import Gathered, Memory, Recipe
@@ -22,7 +21,7 @@ from reef_jax.weight_loop.sao.critic import Critic, Trajectory, lag_metrics
 MOST_UNSCORED_BATCHES = 20
 
 
-class Finished(NamedTuple):
+class Queued(NamedTuple):
     place: int  # In the stream of prompts.
     version: int
     rollout: Rollout
@@ -40,10 +39,10 @@ class Sao(Recipe):
         self._critic, self._state = critic, critic.learner.init(critic.learner.first)
         self._in_flight = config.sao.in_flight or 2 * config.rollout.prompts
         self._pool = ThreadPoolExecutor(self._in_flight, "rollout")
-        self._arrivals: queue.SimpleQueue[Future[Finished]] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[Future[Queued]] = queue.SimpleQueue()
         self._running: set[int] = set()
         self._unstarted: list[int] = []  # Those that a restart cut short.
-        self._queue: list[Finished] = []
+        self._queue: list[Queued] = []
         self._dealt = self._version = self._batches = 0
 
     def gather(self, weights: Weights, cursor: int) -> Gathered:
@@ -84,9 +83,9 @@ class Sao(Recipe):
     def _top_up(self, rollouts: EngineRollouts) -> None:
         """The queue counts too, or a slow learner would let it grow stale without bound."""
 
-        def run(place: int, version: int) -> Finished:
+        def run(place: int, version: int) -> Queued:
             task = self._prompt(place).task
-            return Finished(place, version, rollouts.one(task, (Stream.ROLLOUT, place)))
+            return Queued(place, version, rollouts.one(task, (Stream.ROLLOUT, place)))
 
         while len(self._running) + len(self._queue) < self._in_flight:
             place = self._unstarted.pop(0) if self._unstarted else self._dealt
@@ -94,7 +93,7 @@ class Sao(Recipe):
             self._running.add(place)
             self._pool.submit(run, place, self._version).add_done_callback(self._arrivals.put)
 
-    def _take(self, arrival: Future[Finished]) -> None:
+    def _take(self, arrival: Future[Queued]) -> None:
         self._queue.append(finished := arrival.result())
         self._running.remove(finished.place)
 
@@ -123,9 +122,7 @@ class Sao(Recipe):
         self._dealt, self._version = notes["dealt"], notes["version"]
         self._batches, self._unstarted = notes["batches"], notes["unfinished"]
         self._queue = [
-            Finished(
-                place, version, Rollout(Completion(**said), reward, list(map(_sample, pieces)))
-            )
+            Queued(place, version, Rollout(Completion(**said), reward, list(map(_sample, pieces))))
             for place, version, said, reward, pieces in notes["queue"]
         ]
 

@@ -6,12 +6,10 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from reef_jax.core.endpoint import Json, Sampled, Scorer
-from reef_jax.core.fates import Fate
 from reef_jax.core.records import Sample
-from reef_jax.learning.step import TrainState
+from reef_jax.learning.learner import TrainState
 from reef_jax.learning.turns import join_turns
-from reef_jax.store.records import Record, Records
-from reef_jax.store.reports import chats_of, waiting
+from reef_jax.store.records import Fate, Record, Records, chats_of, waiting
 from reef_jax.weight_loop.lessons import Lesson
 from reef_jax.weight_loop.sao.critic import Critic, Trajectory
 

@@ -1,0 +1,256 @@
+"""Times the training loop's own step, or the sampler alone, against this machine's limits."""
+
+import contextlib
+import dataclasses
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from ml_collections import ConfigDict
+
+from reef_jax.assembly import models
+from reef_jax.core.config import with_overrides
+from reef_jax.core.config_checks import check_training_config
+from reef_jax.core.records import Prompt, Request, SamplingSettings, Task
+from reef_jax.model.architecture import known_shape
+from reef_jax.model.cpu import matmul_precision
+from reef_jax.model.decoder import Weights, costs_of
+from reef_jax.model.runtime import prepare_runtime
+from reef_jax.model.weights import in_compute_type, new_adapter, random_base
+from reef_jax.sampling.sampler import Sampler
+from reef_jax.tasks.rewards import load_reward
+from reef_jax.tasks.sources import Source, read_tasks
+from reef_jax.weight_loop.grpo import Grpo
+from reef_jax.weight_loop.loop import take_step
+from reef_jax.weight_loop.rollouts import Rollouts
+
+TRIES = 5
+
+
+class Limits(NamedTuple):
+    """Of all devices together."""
+
+    flops: float
+    bytes_per_second: float
+
+    def described(self) -> dict[str, float]:
+        return {
+            "matmul_limit_gflops": self.flops / 1e9,
+            "bandwidth_limit_gb_per_s": self.bytes_per_second / 1e9,
+        }
+
+
+def measure_limits(dtype: Any) -> Limits:
+    """The best of a few large matrix products, and of products with a matrix too large to cache."""
+    is_cpu = jax.devices()[0].platform == "cpu"
+    side = 1024 if is_cpu else 8192
+    product = jax.jit(
+        lambda left, right: jnp.matmul(left, right, precision=matmul_precision(dtype))
+    )
+    square, tall = jnp.ones((side, side), dtype), jnp.ones((1 << 17, side), dtype)
+    return Limits(
+        jax.device_count() * 2 * side**3 / _best_seconds(product, square, square),
+        jax.device_count() * tall.nbytes / _best_seconds(product, tall, square[0]),
+    )
+
+
+def _best_seconds(program: Callable[..., jax.Array], *arguments: jax.Array) -> float:
+    seconds = []
+    for _ in range(1 + TRIES):
+        started = time.perf_counter()
+        program(*arguments).block_until_ready()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)
+
+
+def peak_memory() -> int:
+    """Of the first accelerator, or of this process on a CPU."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["peak_bytes_in_use"]
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+class Subject(NamedTuple):
+    config: ConfigDict  # Every reply has the full length, and is trained on.
+    sampler: Sampler
+    prompts: Sequence[Prompt]
+    is_random: bool
+
+    def described(self) -> dict[str, Any]:
+        config = self.config
+        return {
+            "device": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
+            "model": config.model.name,
+            "random_weights": self.is_random,
+            "dtype": self.sampler.policy.settings.dtype.name,
+            "lora_rank": config.model.lora_rank,
+            "replies": config.rollout.prompts * config.rollout.group_size,
+            "prompt_tokens": float(np.mean([len(prompt.ids) for prompt in self.prompts])),
+        }
+
+
+def open_subject(
+    config: ConfigDict, *, tasks: str | None, prompt_tokens: int, random_weights: bool
+) -> tuple[Subject, Weights]:
+    """The base weights come apart, so that training can let go of them."""
+    prepare_runtime()
+    full_length = {
+        "sampling.min_new_tokens": config.sampling.max_new_tokens,
+        "sampling.stop": (),
+        "rollout.mask_truncated": False,
+    }
+    config = with_overrides(config, full_length)
+    check_training_config(config)
+    lora, count = models.configured_lora(config), config.rollout.prompts
+    if random_weights:
+        architecture = known_shape(config.model.name)
+        policy = models.make_policy(config, architecture, architecture.vocabulary, lora)
+        sampler = Sampler(policy, (0,), str, config.sampling.slots)
+        base = random_base(policy, config.seed, models.base_dtype(policy))
+    else:
+        model = models.open_model(config, lora)
+        sampler, base = model.sampler, model.load_base(models.base_dtype(model.policy))
+    if tasks:
+        prompts = model.prompts(read_tasks(Source(tasks), count))
+    else:
+        prompts = random_prompts(count, prompt_tokens, sampler.policy.usable_ids)
+    return Subject(config, sampler, prompts, random_weights), base
+
+
+def random_prompts(count: int, length: int, vocabulary: int) -> list[Prompt]:
+    rows = np.random.default_rng(0).integers(vocabulary, size=(count, length)).tolist()
+    return [Prompt(Task(str(row), origin="A random prompt"), tuple(row)) for row in rows]
+
+
+# Tracing is left out, since its events nest. With a warm cache, compiling is reading from it.
+COMPILE_EVENTS = ("jaxpr_to_mlir_module_duration", "backend_compile_duration")
+
+
+def time_steps(config: ConfigDict, *, steps: int, **choice: Any) -> dict[str, Any]:
+    """Medians over `steps` steps on the same prompts, after one step that compiles."""
+    subject, base = open_subject(config, **choice)
+    config, policy = subject.config, subject.sampler.policy
+    recipe = Grpo(config, subject.prompts, Rollouts(subject.sampler, load_reward("random")))
+    learner, params = models.make_learner(config, policy, base)
+    state, cursor, history = learner.init(params), 0, []
+    del base, params
+    waited = time.time() - psutil.Process().create_time()
+    with _compile_times() as compiles:
+        for _ in range(1 + steps):
+            state, gathered, metrics = take_step(recipe, learner, state, cursor)
+            cursor = gathered.cursor
+            history.append(metrics)
+    peak = peak_memory()
+    del state
+
+    def median(name: str) -> float:
+        return statistics.median(metrics[name] for metrics in history[1:])
+
+    return subject.described() | {
+        "new_tokens": median("length/mean"),
+        "seconds_before_first_step": waited,
+        "seconds_through_first_step": waited + history[0]["time/step"],
+        "compile_seconds": sum(compiles),
+        "step_seconds": median("time/step"),
+        "sample_seconds": median("time/sample"),
+        "update_seconds": median("time/update"),
+        "sampled_tokens_per_s": median("speed/sampled_tokens_per_s"),
+        "tokens_per_s": median("speed/tokens_per_s"),
+        "logp_gap": median("logp_gap/mean"),
+        "peak_memory_gb": peak / 1e9,
+        **_shares(subject, median("time/sample"), median("time/update")),
+        "each_step_seconds": [round(metrics["time/step"], 3) for metrics in history[1:]],
+    }
+
+
+def _shares(subject: Subject, sample_seconds: float, update_seconds: float) -> dict[str, float]:
+    """Only the needed work counts: no padding, no recomputing, and each prompt once."""
+    config, policy = subject.config, subject.sampler.policy
+    costs, limits = costs_of(policy), measure_limits(policy.settings.dtype)
+    replies, length = (
+        len(subject.prompts) * config.rollout.group_size,
+        config.sampling.max_new_tokens,
+    )
+    forward = costs.forward_flops(sum(len(p.ids) - 1 for p in subject.prompts), replies * length)
+    passes = costs.training_passes + bool(config.loss.kl_coef or config.loss.log_kl)
+    reads = length * -(-replies // config.sampling.slots) * policy.settings.mesh.shape["data"]
+    return limits.described() | {
+        "sample_matmul_share": forward / sample_seconds / limits.flops,
+        "sample_bandwidth_share": reads * costs.bytes / sample_seconds / limits.bytes_per_second,
+        "update_matmul_share": passes * forward / update_seconds / limits.flops,
+    }
+
+
+@contextlib.contextmanager
+def _compile_times() -> Iterator[list[float]]:
+    durations = []
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        if event.endswith(COMPILE_EVENTS):
+            durations.append(duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield durations
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+UNEVEN_BATCHES = 4
+LONGEST_TO_SHORTEST = 24
+
+
+def time_sampler(config: ConfigDict, *, steps: int, uneven: bool, **choice: Any) -> dict[str, Any]:
+    """Medians over `steps` rounds, in each of which the cases take turns."""
+    subject, base = open_subject(config, **choice)
+    config, policy, prompts = subject.config, subject.sampler.policy, subject.prompts
+    weights = in_compute_type(policy, base | new_adapter(policy, config.seed))
+    size, longest = config.rollout.group_size, config.sampling.max_new_tokens
+    slots = min(len(prompts) * size, config.sampling.slots)
+    sampler = dataclasses.replace(subject.sampler, max_slots=slots)
+    cases = {
+        "group": [_requests(prompts, [longest] * size)],
+        "one_stream": [_requests(prompts[:1], [longest])],
+    }
+    if uneven:
+        lengths = np.ceil(np.geomspace(longest / LONGEST_TO_SHORTEST, longest, size).round(6))
+        count, width = UNEVEN_BATCHES * len(prompts), len(prompts[0].ids)
+        queue = _requests(
+            random_prompts(count, width, policy.usable_ids), lengths.astype(int).tolist()
+        )
+        fixed = [queue[start : start + slots] for start in range(0, len(queue), slots)]
+        cases = {"refilled": [queue], "fixed_batch": fixed}
+
+    def rate(batches: list[list[Request]]) -> float:
+        started = time.perf_counter()
+        replies = [reply for batch in batches for reply in sampler.generate(weights, batch)]
+        return sum(len(reply.token_ids) for reply in replies) / (time.perf_counter() - started)
+
+    for batches in cases.values():
+        rate(batches[:1])  # It compiles.
+    rounds = [{name: rate(batches) for name, batches in cases.items()} for _ in range(steps)]
+    rates = {name: statistics.median(each[name] for each in rounds) for name in cases}
+    report = subject.described() | {f"{name}_tokens_per_s": rates[name] for name in cases}
+    if uneven:
+        return report | {"replies": len(queue), "ratio": rates["refilled"] / rates["fixed_batch"]}
+    limits = measure_limits(policy.settings.dtype)
+    read = rates["one_stream"] * costs_of(policy).bytes
+    return (
+        report | limits.described() | {"one_stream_bandwidth_share": read / limits.bytes_per_second}
+    )
+
+
+def _requests(prompts: Sequence[Prompt], lengths: Sequence[int]) -> list[Request]:
+    return [
+        Request(prompt.ids, SamplingSettings(length, length), (place, member))
+        for place, prompt in enumerate(prompts)
+        for member, length in enumerate(lengths)
+    ]

@@ -1,0 +1,244 @@
+"""The commands that read a run: `audit`, `releases`, `export`, `rollouts`, `records`, `report`."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from reef_jax.cli.arguments import Commands, add_command, printable
+from reef_jax.core.config_values import HARNESS_RECIPES
+from reef_jax.core.errors import UserError
+from reef_jax.core.releases import DEFAULT_SCENARIO
+from reef_jax.store.records import DAY, Records
+from reef_jax.store.releases import ReleaseHistory
+from reef_jax.store.run_directory import RunDirectory
+from reef_jax.store.trees import diff, export_tree, open_tree
+
+if TYPE_CHECKING:
+    from reef_jax.checkpoints.audit import Audit
+
+LARGEST_CHANGES = 10
+
+
+def add_commands(commands: Commands) -> None:
+    _add_audit(commands)
+    _add_history(commands)
+    _add_records(commands)
+    _add_report(commands)
+
+
+def _add_audit(commands: Commands) -> None:
+    parser = add_command(commands, "audit", audit)
+    parser.add_argument("workdir", metavar="D", help="a run directory, or a model's folder or id")
+    parser.add_argument(
+        "before", metavar="A", nargs="?", help="a release; after a model, another or an adapter"
+    )
+    parser.add_argument("after", metavar="B", nargs="?", help="a later release")
+    parser.add_argument("--scenario", default=DEFAULT_SCENARIO)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def audit(options: argparse.Namespace) -> None:
+    """Say which parameters and files moved: between two releases (first, head), or two models."""
+    result = _of_models(options) if _names_models(options) else _of_releases(options)
+    if options.json:
+        print(json.dumps(dataclasses.asdict(result)))
+        return
+    lines = [f"From {result.before} to {result.after}: {result.headline()}"]
+    lines += (f"  {path}" for path in result.files)
+    moved = sorted((t for t in result.tensors if t.moved), key=lambda t: -t.change_norm)
+    for change in moved[:LARGEST_CHANGES]:
+        lines.append(
+            f"  {change.name}: {change.moved:,} moved, change of norm {change.change_norm:.3g}"
+        )
+    if len(moved) > LARGEST_CHANGES:
+        lines.append(f"  and {len(moved) - LARGEST_CHANGES} smaller changes, which --json lists.")
+    print(printable("\n".join([*lines, *result.notes])))
+
+
+def _names_models(options: argparse.Namespace) -> bool:
+    """A mistyped run directory must not be taken for a hub id."""
+    folder, second = Path(options.workdir).expanduser(), options.before or ""
+    if "://" in options.workdir or (folder / ".lock").exists() or (folder / "releases").is_dir():
+        return False
+    is_model = any(folder.glob("*.safetensors"))
+    if is_model and not second:
+        raise UserError(
+            f"{folder} is a model. Name two: `audit BASE OTHER`, or `audit BASE ADAPTER`."
+        )
+    return is_model or "/" in second or (bool(second) and Path(second).expanduser().is_dir())
+
+
+def _of_models(options: argparse.Namespace) -> "Audit":
+    from reef_jax.checkpoints.model_audit import audit_models
+
+    if options.after:
+        raise UserError("`audit` takes two models, or a run directory and up to two releases.")
+    return audit_models(options.workdir, options.before)
+
+
+def _of_releases(options: argparse.Namespace) -> "Audit":
+    from reef_jax.checkpoints.audit import audit as compare
+
+    run = RunDirectory.existing(options.workdir)
+    history = run.releases(options.scenario)
+    before, after = history.find(options.before or "first"), history.find(options.after or "head")
+    return compare(run.weights, before, after)
+
+
+def _add_history(commands: Commands) -> None:
+    listing = add_command(commands, "releases", releases)
+    exporting = add_command(commands, "export", export)
+    for parser in (listing, exporting):
+        parser.add_argument("workdir", metavar="D", help="a run directory")
+        parser.add_argument("--scenario", default=DEFAULT_SCENARIO)
+    listing.add_argument("--json", action="store_true", help="print JSON")
+    moves = listing.add_mutually_exclusive_group()
+    moves.add_argument("--rollback", metavar="R", help="go back to this release's content")
+    moves.add_argument("--promote", metavar="R", help="make this release's content the head")
+    moves.add_argument(
+        "--diff", metavar="R", nargs="+", help="how R changed its parent's files, or R to another"
+    )
+    exporting.add_argument("out", metavar="OUT", help="a new or empty folder")
+    exporting.add_argument("--release", metavar="R", default="head")
+    exporting.add_argument("--adapter", action="store_true", help="a PEFT adapter, not merged")
+    exporting.add_argument("--harness", action="store_true", help="its files, not its weights")
+    exporting.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+
+
+def releases(options: argparse.Namespace) -> None:
+    """List a run's releases, oldest first, or make one of them the head."""
+    run = RunDirectory.existing(options.workdir)
+    history = run.releases(options.scenario)
+    head = history.find("head")
+    if options.diff:
+        print(printable(_diff(run, history, options.diff)), end="")
+        return
+    if target := options.rollback or options.promote:
+        with run.lock():
+            head = history.restore(target, "rollback" if options.rollback else "promote")
+    if options.json:
+        print(json.dumps([dataclasses.asdict(r) | {"current": r == head} for r in history.all()]))
+        return
+    for release in history.all():
+        accuracy, source = release.evidence.get("eval/accuracy"), release.evidence.get("from")
+        print(
+            f"{release.id:<14}{release.operation:<10}step {release.step}"
+            + (f"  accuracy {accuracy:.3f}" if accuracy is not None else "")
+            + (f"  {printable(why)}" if (why := release.evidence.get("reason")) else "")
+            + (f"  from {source}" if source else "")
+            + (f"  {len(release.receipts)} receipts" if release.receipts else "")
+            + ("  (pending)" if release.pending else "")
+            + ("  (head)" if release == head else "")
+        )
+
+
+def _diff(run: RunDirectory, history: ReleaseHistory, names: list[str]) -> str:
+    if len(names) > 2:
+        raise UserError("--diff takes one release, or two.")
+    new = history.find(names[-1])
+    old = names[0] if len(names) == 2 else new.parent
+    trees = (history.find(old).files if old else {}, new.files)
+    return diff(*(open_tree(run.files, hashes) for hashes in trees))
+
+
+def export(options: argparse.Namespace) -> None:
+    """Write a release as a Hugging Face folder, a PEFT adapter, or a harness folder."""
+    run = RunDirectory.existing(options.workdir)
+    release = run.releases(options.scenario).find(options.release)
+    # A search's product is its files. Its weights are those that it was given.
+    if options.harness or run.config().recipe in HARNESS_RECIPES:
+        export_tree(options.out, open_tree(run.files, release.files))
+    else:
+        from reef_jax.checkpoints.export import export_release
+
+        out, adapter, dtype = options.out, options.adapter, options.dtype
+        export_release(run.weights, release, out, adapter=adapter, dtype=dtype)
+        if release.files:
+            print("These weights go with harness files, which `export --harness` writes.")
+    print(f"Wrote release {release.id} to {options.out}")
+
+
+def _add_records(commands: Commands) -> None:
+    parser = add_command(commands, "records", records)
+    parser.add_argument("workdir", metavar="D", help="a server's run directory")
+    parser.add_argument("receipt", nargs="?", help="without one, count the records by fate")
+    parser.add_argument("--scenario", help="only this scenario")
+    parser.add_argument("--content", action="store_true", help="print the stored chat too")
+    parser.add_argument("--delete", action="store_true", help="erase the chosen records' content")
+    parser.add_argument("--all", action="store_true", help="with --delete: choose every record")
+    parser.add_argument("--older_than", metavar="DAYS", type=float, help="with --delete")
+
+
+def records(options: argparse.Namespace) -> None:
+    """Say which release a receipt trained or why it did not, or delete records."""
+    run = RunDirectory.existing(options.workdir)
+    if not run.records_file.exists():
+        raise UserError(f"{options.workdir} has no records. `reef-jax serve` makes them.")
+    is_bulk = options.all or options.older_than is not None
+    if is_bulk and not options.delete:
+        raise UserError("--all and --older_than choose what --delete erases.")
+    if options.delete and is_bulk == (options.receipt is not None):
+        raise UserError("Give --delete a receipt, or else --all or --older_than.")
+    if options.older_than is not None and not options.older_than >= 0:
+        raise UserError("--older_than must be 0 or more days.")
+    names = [run.releases(options.scenario).find("first").scenario] if options.scenario else None
+    with contextlib.closing(Records(run.records_file)) as store:
+        for name in names or run.scenario_names():
+            store.settle(run.releases(name).all())
+        record = store.find(options.receipt, options.scenario) if options.receipt else None
+        if options.receipt is not None and record is None:
+            raise UserError(f"There is no record {options.receipt!r}.")
+        if options.delete and record:
+            print(
+                json.dumps({"deleted": store.delete(scenario=record.scenario, record_id=record.id)})
+            )
+        elif options.delete:
+            before = None if options.older_than is None else time.time() - options.older_than * DAY
+            print(json.dumps({"deleted": store.delete(scenario=options.scenario, before=before)}))
+        elif record:
+            print(json.dumps(store.explain(record) | (record.content if options.content else {})))
+        else:
+            print(json.dumps({name: store.counts(name) for name in names or run.scenario_names()}))
+
+
+if TYPE_CHECKING:
+    from reef_jax.experiments.report.runs import Run
+
+
+def _add_report(commands: Commands) -> None:
+    parser = add_command(commands, "report", report)
+    parser.add_argument("workdirs", metavar="D", nargs="+", help="run directories")
+    parser.add_argument(
+        "--out", metavar="F", help="default: report.html, in D if there is one D and else here"
+    )
+    parser.add_argument("--picture", metavar="F", help="also save the main picture, as PNG")
+
+
+def report(options: argparse.Namespace) -> None:
+    """Write one self-contained page about any runs, and print its tables."""
+    from reef_jax.experiments.report import page
+
+    [first, *others] = options.workdirs
+    out = Path(options.out or Path("" if others or "://" in first else first, "report.html"))
+    for path, suffix in ((out, ".html"), (options.picture, ".png")):
+        if path and Path(path).suffix.lower() != suffix:
+            raise UserError(f"{path} must be the name of a {suffix} file.")
+    runs = page.write_report(options.workdirs, out.expanduser())
+    if options.picture:
+        if not (picture := page.main_picture(runs)):
+            raise UserError("These runs have no score to draw yet.")
+        Path(options.picture).expanduser().write_bytes(picture)
+    print(described(runs, out))
+
+
+def described(runs: "Sequence[Run]", out: Path) -> str:
+    from reef_jax.experiments.report.page import tables
+
+    return printable(
+        "\n\n".join([*(table.markdown() for table in tables(runs)), f"The report: {out}"])
+    )

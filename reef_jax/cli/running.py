@@ -1,0 +1,203 @@
+"""`reef-jax run`, `serve` and `eval`, and their results in words."""
+
+import argparse
+import json
+import os
+import shlex
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+import reef_jax
+from reef_jax.assembly.launched import on_launched_hosts
+from reef_jax.cli.arguments import Commands, add_command, add_config, add_release, chosen_release
+from reef_jax.cli.inspecting import described
+from reef_jax.core import preemption
+from reef_jax.core.config import load_config, with_overrides
+from reef_jax.core.config_values import HARNESS_RECIPES
+from reef_jax.core.errors import UserError
+from reef_jax.store.run_directory import RunDirectory
+
+
+def add_commands(commands: Commands) -> None:
+    _add_run(commands)
+    _add_serve(commands)
+    _add_evaluate(commands)
+
+
+def _add_evaluate(commands: Commands) -> None:
+    parser = add_command(commands, "eval", evaluate)
+    add_config(parser)
+    add_release(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def evaluate(options: argparse.Namespace) -> None:
+    """Score a model or a release on the held-out tasks: accuracy and pass@k, with intervals."""
+    release = chosen_release(options)
+    if options.config:
+        config = load_config(options.config, options.overrides)
+    elif options.workdir:
+        config = with_overrides(RunDirectory.existing(options.workdir).config(), options.overrides)
+    else:
+        raise UserError("Give --config, or --workdir to use that run's config.")
+    report = on_launched_hosts(lambda: _report(config, options.workdir, release))
+    if options.json:
+        print(json.dumps(report))
+        return
+    for label, own in {"": report, **report.get("other_sets", {})}.items():
+        counts = f"{own['tasks']} tasks, {own['samples']} sample(s) each"
+        print(f"{label}: " * bool(label) + f"{counts}, with 95% intervals:")
+        for name, value in own.items():
+            if isinstance(value, float):
+                print(f"  {name:<11}{with_interval(own, name)}")
+
+
+def _report(config: ConfigDict, workdir: str | None, release: str) -> dict[str, Any]:
+    if config.recipe in HARNESS_RECIPES:
+        from reef_jax.assembly import searching
+
+        return searching.evaluate(config, workdir, release)
+    from reef_jax.assembly import training
+
+    return training.evaluate(config, workdir, release).report()
+
+
+def with_interval(figures: Mapping[str, Any], name: str) -> str:
+    interval = figures.get(f"{name}_interval")
+    return f"{figures[name]:.3f}" + (" [{:.3f}, {:.3f}]".format(*interval) if interval else "")
+
+
+def lines_about(summary: dict[str, Any], workdir: str) -> Iterator[str]:
+    if "list_rate_last_20" in summary:
+        yield (_homework(summary))
+    elif "evals" in summary:
+        for label, own in summary["evals"].items():
+            yield from _scores({f"eval_{name}": value for name, value in own.items()} | own, label)
+    elif summary["eval_size"]:
+        yield from _scores(summary)
+    if "proposals" in summary:
+        yield (_search(summary, workdir))
+    if "best_score" in summary:
+        yield (_discovery(summary, workdir))
+    if scorer := summary.get("step_scorer"):
+        yield (
+            f"The step scorer on {scorer['steps']} held-out steps: "
+            f"{with_interval(scorer, 'accuracy')}; one label alone gets {scorer['majority']:.3f}."
+        )
+    if counts := summary.get("trajectories"):
+        yield (f"Episodes: {', '.join(f'{n} {fate}' for fate, n in counts.items())}.")
+    yield (summary["audit"])
+    yield (f"Curves: tensorboard --logdir {shlex.quote(os.path.join(workdir, 'tensorboard'))}")
+
+
+def _scores(summary: dict[str, Any], label: str = "") -> Iterator[str]:
+    yield f"On {summary['eval_size']} held-out tasks{label and ' of '}{label}, with 95% intervals:"
+    yield _before_and_after("Accuracy", "eval", summary)
+    if "anywhere_before" in summary:
+        yield _before_and_after("Right number anywhere", "anywhere", summary)
+    if None not in (summary["reward_before"], summary["reward_after"]):
+        yield _plain_change("Mean reward", "reward", summary)
+    yield _plain_change("Share of replies cut off", "truncated", summary)
+    if dropped := summary.get("eval_dropped"):
+        yield f"  {dropped} pair(s) of episodes lack a score, and are left out of all these."
+
+
+def _discovery(summary: dict[str, Any], workdir: str) -> str:
+    again = summary["best_score_again"]
+    return (
+        "Best of {rollouts} rollouts: {best_score:.9g}, from the seed's {seed_score:.9g}. ".format(
+            **summary
+        )
+        + ("It FAILED when verified again." if again is None else f"Verified again: {again:.9g}.")
+        + f" It is in {os.path.join(workdir, summary['best_file'])}"
+    )
+
+
+def _search(summary: dict[str, Any], workdir: str) -> str:
+    lines, counts, spent = [], summary["proposals"], summary["spent"]
+    if summary["eval_size"]:
+        test = "{eval_wins} won, {eval_losses} lost, {eval_ties} tied, p = {eval_p:.2g}"
+        lines.append(f"  {'Against the seed tree':<26}{test.format(**summary)}")
+    lines.append(
+        f"{sum(counts.values())} proposals in {summary['steps']} steps: "
+        + ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+        + f". They took {spent['episodes']} episodes and {spent['proposer_calls']} proposer calls."
+    )
+    if quoted := summary["quoted_tasks"]["select"] + summary["quoted_tasks"]["sealed"]:
+        lines.append(f"Warning: the final tree quotes {quoted} selection or sealed tasks.")
+    command = f"reef-jax releases {shlex.quote(workdir)}"
+    lines.append(f"The changes: {command} --diff first {summary['release']}")
+    if summary["pending"]:
+        lines.append(f"They wait for your review. Then: {command} --promote {summary['release']}")
+    return "\n".join(lines)
+
+
+def _homework(summary: dict[str, Any]) -> str:
+    lines = [f"{'Of ' + str(summary['sessions']) + ' first replies':<26}first 20  last 20"]
+    for name in (key.removesuffix("_last_20") for key in summary if key.endswith("_last_20")):
+        first, last = summary[f"{name}_first_20"], summary[f"{name}_last_20"]
+        lines.append(f"  {name:<24}{first:<10.3g}{last:.3g}")
+    names = ("adaptation_session", "judge_agreement")
+    return "\n".join([*lines, *(f"  {name:<24}{summary[name]}" for name in names)])
+
+
+def _before_and_after(label: str, prefix: str, summary: dict[str, Any]) -> str:
+    parts = (f"{w} {with_interval(summary, f'{prefix}_{w}')}" for w in ("before", "after", "gain"))
+    return f"  {label:<26}{'   '.join(parts)}"
+
+
+def _plain_change(label: str, prefix: str, summary: dict[str, Any]) -> str:
+    before, after = summary[f"{prefix}_before"], summary[f"{prefix}_after"]
+    return f"  {label:<26}before {before:<23.3f}after {after:.3f}"
+
+
+def _add_run(commands: Commands) -> None:
+    parser = add_command(commands, "run", run)
+    add_config(parser, required=True)
+    parser.add_argument("--workdir", metavar="D", required=True, help="the run directory")
+
+
+def run(options: argparse.Namespace) -> None:
+    """Train, or search over the harness, with a config. The same command resumes the run."""
+    summary = reef_jax.run(reef_jax.load_config(options.config, options.overrides), options.workdir)
+    if "arms" in summary:
+        from reef_jax.experiments.report.runs import read_runs
+
+        print(described(read_runs([options.workdir]), Path(options.workdir, "report.html")))
+    else:
+        print(*lines_about(summary, options.workdir), sep="\n")
+
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def _add_serve(commands: Commands) -> None:
+    parser = add_command(commands, "serve", serve)
+    add_config(parser, required=True)
+    parser.add_argument("--workdir", metavar="D", required=True, help="the run directory")
+
+
+def serve(options: argparse.Namespace) -> None:
+    """Serve chats, record them, and learn from them with the config's recipe."""
+    config = load_config(options.config, options.overrides)
+    on_launched_hosts(lambda: _serve(config, options.workdir))
+
+
+def _serve(config: ConfigDict, workdir: str) -> None:
+    from reef_jax.assembly.service import running_server
+
+    with running_server(config, RunDirectory(workdir)) as url:
+        stop = threading.Event()
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: stop.set())
+        print(f"Serving at {url}/v1", flush=True)
+        # In short waits: a signal may reach another thread, which would not end a long one.
+        while not (stop.wait(0.2) or preemption.requested.is_set()):
+            pass
+        for number in STOP_SIGNALS:  # A second one ends it at once, which loses nothing.
+            signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,229 @@
+"""The commands that try one part by itself: `agent`, `sample`, `tasks` and `verify`."""
+
+import argparse
+import contextlib
+import functools
+import json
+import sys
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from reef_jax.agent.logs import as_line
+from reef_jax.cli.arguments import (
+    Commands,
+    add_command,
+    add_config,
+    add_release,
+    chosen_release,
+    printable,
+)
+from reef_jax.core.config import load_config, with_overrides
+from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.records import Message, Prompt, Request, Stream, Task
+from reef_jax.core.reply_format import with_calls_as_text
+from reef_jax.core.text_files import read_json_objects
+from reef_jax.store.run_directory import RunDirectory
+from reef_jax.tasks.cells import plain_name
+from reef_jax.tasks.columns import Columns, cell_text
+from reef_jax.tasks.math_answers import extract_answer
+from reef_jax.tasks.prompts import conversation
+from reef_jax.tasks.rewards import as_scored, load_reward
+from reef_jax.tasks.sources import Source, read_tasks
+
+
+def add_commands(commands: Commands) -> None:
+    _add_agent(commands)
+    _add_sample(commands)
+    _add_tasks(commands)
+
+
+def _add_agent(commands: Commands) -> None:
+    parser = add_command(commands, "agent", agent)
+    parser.add_argument("prompt", help="the task; /NAME TEXT uses the harness's command NAME")
+    parser.add_argument("--workspace", metavar="D", help="the folder it may change (default: none)")
+    parser.add_argument("--gold", help="the right answer, for the score and for check_answer")
+    parser.add_argument(
+        "--test", action="append", help="a hidden assert statement, in place of --gold; repeatable"
+    )
+    parser.add_argument("--log", metavar="F", help="append the trajectory, as JSON Lines")
+    parser.add_argument(
+        "--json", action="store_true", help="print the answer, the ending and costs"
+    )
+    add_config(parser, default="agent")
+    add_release(parser)
+
+
+def agent(options: argparse.Namespace) -> None:
+    """Give a task to the tool-using agent, and print its answer."""
+    config, release = load_config(options.config, options.overrides), chosen_release(options)
+    if not options.prompt.strip():
+        raise UserError("The prompt is empty.")
+    if options.workspace and not Path(options.workspace).is_dir():
+        raise UserError(f"--workspace={options.workspace} is not a folder.")
+    verifier = None
+    if options.gold is not None or options.test:
+        name = "code" if options.test and config.reward == "math" else config.reward
+        reward, origin = load_reward(name, config.sandbox), "--test" if options.test else "--gold"
+        task = Task(options.prompt, options.gold or "", {"tests": options.test}, origin)
+        reward.check_golds([task])
+        verifier = functools.partial(reward.check, Prompt(task, ()))
+    from reef_jax.assembly.agents import open_agent
+    from reef_jax.sandbox.processes import scratch_folder
+
+    with contextlib.ExitStack() as stack:
+        file = (
+            stack.enter_context(open(options.log, "a", encoding="utf-8")) if options.log else None
+        )
+        chosen = stack.enter_context(open_agent(config, options.workdir, release))
+        workspace = Path(options.workspace or stack.enter_context(scratch_folder())).resolve()
+
+        def log(event: dict[str, Any]) -> None:
+            if file:
+                print(as_line(event), end="", file=file, flush=True)
+            _show(event)
+
+        messages = [{"role": "user", "content": chosen.harness.expand(options.prompt)}]
+        episode = chosen.run(messages, workspace, seed=config.seed, log=log, verifier=verifier)
+        score = {"reward": verifier(episode.answer).score} if verifier else {}
+        if score:
+            log({"event": "score", **score})
+    print(json.dumps(episode.summary() | score) if options.json else episode.answer)
+    if episode.end_reason != "answer":
+        raise RunError(f"The agent did not finish: {episode.end_reason}.")
+
+
+def _show(event: dict[str, Any]) -> None:
+    if event.get("role") in ("assistant", "tool") or event.get("errors"):
+        text = event.get("errors") or with_calls_as_text(event)
+        print(
+            f"{event.get('role', 'errors')}:\n{textwrap.indent(printable(text), '  ')}",
+            file=sys.stderr,
+        )
+
+
+SAMPLING_FLAGS = ("temperature", "max_new_tokens", "min_new_tokens", "top_k", "top_p")
+PRINTED = ("token_ids", "logprobs", "text", "finish_reason")
+ROLES = ("system", "user", "assistant", "tool")
+
+
+def _add_sample(commands: Commands) -> None:
+    parser = add_command(commands, "sample", sample)
+    parser.add_argument("prompt", nargs="?", help="one user message")
+    parser.add_argument("--prompts", metavar="F", help='one {"messages": [...]} a line; - is stdin')
+    parser.add_argument("--model", metavar="M", help="a hub id or a folder")
+    for name in (*SAMPLING_FLAGS, "seed"):
+        parser.add_argument(f"--{name}", metavar="N")
+    parser.add_argument("--stop", metavar="TEXT", action="append", help="may be repeated")
+    add_config(parser)
+    add_release(parser)
+
+
+def sample(options: argparse.Namespace) -> None:
+    """Sample a reply to each prompt, and print its tokens, log-probs and text as a JSON line."""
+    if (options.prompt is None) == (options.prompts is None):
+        raise UserError("Give one prompt as an argument, or a file as --prompts.")
+    if options.model and options.workdir:
+        raise UserError("Give --model or --workdir, not both: a release names its own model.")
+    release, config = chosen_release(options), _config(options)
+    if options.prompts is None:
+        chats = [("The prompt", conversation(options.prompt, config.data.system_prompt))]
+    else:
+        rows = read_json_objects(options.prompts)
+        chats = [(origin, _messages(origin, row)) for origin, row in rows]
+    if not chats:
+        raise UserError(f"{options.prompts} holds no prompts.")
+    from reef_jax.assembly import models
+    from reef_jax.weight_loop.rollouts import sampling_settings
+
+    model, weights = models.open_for_sampling(config, options.workdir, release)
+    settings, requests = sampling_settings(config.sampling), []
+    for line, (origin, messages) in enumerate(chats):
+        try:
+            ids = model.chat.encode(messages)
+            model.sampler.check_fit(ids, settings.max_new_tokens)
+        except UserError as error:
+            raise UserError(f"{origin}: {error}") from error
+        requests.append(Request(ids, settings, (config.seed, Stream.SAMPLE_COMMAND, line)))
+    for request, reply in zip(requests, model.sampler.generate(weights, requests), strict=True):
+        printed = {name: getattr(reply, name) for name in PRINTED}
+        print(json.dumps({"prompt_ids": request.prompt_ids, **printed}))
+
+
+def _config(options: argparse.Namespace) -> Any:
+    flags = {f"sampling.{name}": getattr(options, name) for name in (*SAMPLING_FLAGS, "stop")}
+    flags |= {"seed": options.seed, "model.name": options.model}
+    overrides = options.overrides | {k: value for k, value in flags.items() if value is not None}
+    if options.workdir and not options.config:
+        return with_overrides(RunDirectory.existing(options.workdir).config(), overrides)
+    return load_config(options.config or "base", overrides)
+
+
+def _messages(origin: str, row: dict[str, Any]) -> list[Message]:
+    messages = next(
+        (value for key, value in row.items() if key.strip().lower() == "messages"), None
+    )
+    if not isinstance(messages, list) or not messages:
+        raise UserError(f'{origin}: expected {{"messages": [{{"role": ..., "content": ...}}]}}.')
+    return [_message(origin, message) for message in messages]
+
+
+def _message(origin: str, message: Any) -> Message:
+    match message:
+        case {"role": str(role), "content": str()} if role in ROLES:
+            return message
+        case {"content": [*parts]} if all(isinstance(p, dict) and "text" in p for p in parts):
+            return _message(origin, {**message, "content": "".join(str(p["text"]) for p in parts)})
+    raise UserError(
+        f"{origin}: a message needs a role ({', '.join(ROLES)}) and text as its content, but one "
+        f"is {message!r:.80}."
+    )
+
+
+def _add_tasks(commands: Commands) -> None:
+    listing = add_command(commands, "tasks", tasks)
+    listing.add_argument("source", metavar="F", help="a file, a folder, a hub id or a generator")
+    listing.add_argument("--split", default="train", help="of a data set or a generator")
+    listing.add_argument("--subset", default="", help="of a data set")
+    listing.add_argument("--limit", type=int, default=0, help="print only the first N")
+    listing.add_argument("--question_column", default="")
+    listing.add_argument("--answer_column", default="")
+    scoring = add_command(commands, "verify", verify)
+    scoring.add_argument("file", metavar="F", help='one {"response", "gold"} a line; - is stdin')
+    for parser in (listing, scoring):
+        parser.add_argument("--reward", default="math", help="as config.reward (default: math)")
+
+
+def tasks(options: argparse.Namespace) -> None:
+    """Print tasks as they are read, and check that the reward can read their answers."""
+    if options.limit < 0:
+        raise UserError("--limit may not be negative.")
+    columns = Columns(options.question_column, options.answer_column)
+    found = read_tasks(
+        Source(options.source, options.split, options.subset, columns), options.limit
+    )
+    load_reward(options.reward).check_golds(found)
+    for task in found:
+        history = {"history": task.history} if task.history else {}
+        print(json.dumps({**history, "question": task.question, "answer": task.answer}))
+
+
+def verify(options: argparse.Namespace) -> None:
+    """Score responses against gold answers, and print each reward and the number that was read."""
+    reward, cases = load_reward(options.reward), []
+    needed = (
+        ("response",)
+        if options.reward.startswith("code") and ":" not in options.reward
+        else ("response", "gold")
+    )
+    for origin, raw in read_json_objects(options.file):
+        row = {plain_name(key): value for key, value in raw.items()}
+        if missing := [key for key in needed if row.get(key) is None]:
+            raise UserError(f"{origin}: no {' and no '.join(missing)}.")
+        response, gold = (cell_text(origin, key, row.get(key, "")) for key in ("response", "gold"))
+        task = Task(str(row.get("question") or row.get("prompt") or ""), gold, raw, origin)
+        cases.append((Prompt(task, (), row.get("opens_reasoning") is True), response))
+    reward.check_golds([prompt.task for prompt, _ in cases])
+    for prompt, response in cases:
+        number = extract_answer(as_scored(prompt, response))
+        print(json.dumps({"reward": reward(prompt, response), "extracted": number and str(number)}))

@@ -1,0 +1,129 @@
+"""Works around XLA's CPU backend. Nothing here changes a result.
+
+XLA allocates its workspace on every call, and glibc returns large blocks to the system at once, so
+each call would fault in gigabytes of fresh pages. Keeping freed blocks avoids that, but the heap
+then fragments, and blocks that no longer fit anything pile up unless they are given back.
+"""
+
+import ctypes
+import importlib.util
+import time
+from collections.abc import Callable
+from platform import libc_ver
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+# glibc's mallopt options.
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+SECONDS_TO_START = 0.05
+
+
+class CpuHeap:
+    def __init__(self) -> None:
+        self._libc: ctypes.CDLL | None = None
+
+    def keep_freed_memory(self) -> None:
+        """Call it before anything starts a thread, since a thread keeps its first heap."""
+        # Asking JAX for its backend would start its threads.
+        has_plugin = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
+        is_cpu = jax.config.values["jax_platforms"] == "cpu" or not has_plugin
+        if not is_cpu or libc_ver()[0] != "glibc":
+            return
+        self._libc = ctypes.CDLL(None)
+        for option, value in ((M_TRIM_THRESHOLD, -1), (M_MMAP_MAX, 0), (M_ARENA_MAX, 1)):
+            self._libc.mallopt(option, value)
+
+    def release_surplus(self, *, during: Any) -> None:
+        """Call it with the result of a large computation that has just been started.
+
+        Once that has taken its workspace, whatever is still free is surplus, and goes back before
+        the new pages are touched. It then waits, or the next would take a second workspace. On
+        accelerators it does nothing.
+        """
+        if self._libc is None:
+            return
+        deadline = time.monotonic() + SECONDS_TO_START
+        while not during.is_ready() and time.monotonic() < deadline:
+            time.sleep(SECONDS_TO_START / 50)
+        if not during.is_ready():
+            self._libc.malloc_trim(0)
+        during.block_until_ready()
+
+
+cpu_heap = CpuHeap()
+
+
+def matmul_precision(dtype: Any) -> jax.lax.Precision | None:
+    """Accelerators multiply float32 at a lower precision unless told otherwise."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+def _product(left: Array, right: Array) -> Array:
+    return jnp.matmul(left, right, precision=matmul_precision(left.dtype))
+
+
+@jax.custom_vjp
+def project(
+    x: Float[Array, "... inputs"], weight: Float[Array, "inputs outputs"]
+) -> Float[Array, "... outputs"]:
+    """`x @ weight`, with a gradient that transposes `x`.
+
+    JAX's own rule transposes the incoming gradient. XLA's CPU backend fuses the activation's
+    derivative into that strided copy, and then cannot vectorise it.
+    """
+    return _product(x, weight)
+
+
+def _backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    x, weight = inputs
+    rows, gradient = x.reshape(-1, weight.shape[0]), gradient.reshape(-1, weight.shape[1])
+    return _product(gradient, weight.T).reshape(x.shape), _product(rows.T, gradient)
+
+
+project.defvjp(lambda x, weight: (_product(x, weight), (x, weight)), _backward)
+
+
+def project_onto_rows(
+    x: Float[Array, "batch time inputs"], table: Float[Array, "outputs inputs"], platform: str
+) -> Float[Array, "batch time outputs"]:
+    """`x @ table.T`, in float32."""
+    exact: dict[str, Any] = {
+        "precision": matmul_precision(x.dtype),
+        "preferred_element_type": jnp.float32,
+    }
+    if platform != "cpu":
+        return jnp.einsum("bti,oi->bto", x, table, **exact)
+    # With three axes, XLA's CPU backend would transpose the gradient one element at a time.
+    rows = x.reshape(-1, x.shape[-1])
+    if x.shape[1] > 1 or len(rows) == 1:
+        return jnp.einsum("ri,oi->ro", rows, table, **exact).reshape(*x.shape[:2], -1)
+    # It also repacks the right operand on every call, which costs more than decoding's few rows of
+    # arithmetic. The barrier stops it from swapping the two back.
+    return jax.lax.optimization_barrier(jnp.einsum("oi,ri->or", table, rows, **exact)).T[:, None]
+
+
+def compiler_options(mesh: Any) -> dict[str, str] | None:
+    """By default the CPU backend starts every recomputation at once, and holds all results."""
+    is_cpu = mesh.devices.flat[0].platform == "cpu"
+    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if is_cpu else None
+
+
+def saving_only(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """On a CPU, storing the other activations costs more than computing them again."""
+    return jax.checkpoint(function, policy=jax.checkpoint_policies.save_only_these_names(name))
+
+
+def cos_and_sin(angles: Array) -> tuple[Array, Array]:
+    """In a loop, which XLA does not fuse: it would compute them again for each head and layer."""
+    cos, sin = jax.lax.map(
+        lambda is_sine: jnp.where(is_sine, jnp.sin(angles), jnp.cos(angles)), jnp.array([0, 1])
+    )
+    return cos, sin
+
+
+def read_block(platform: str, smallest: int, largest: int) -> int:
+    """A turn of a loop over the cache costs a CPU far less than an accelerator."""
+    return smallest if platform == "cpu" else largest
