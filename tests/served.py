@@ -177,6 +177,7 @@ def provider(answer):
             text = "".join(f"data: {e}\n\n" for e in events) if is_stream else json.dumps(result)
             with contextlib.suppress(OSError):
                 self.send_response(status)
+                self.send_header("retry-after-ms", "1")
                 self.end_headers()
                 self.wfile.write(text.encode())
 

@@ -1,12 +1,10 @@
 """The agent, through its command, on a scripted model at a URL."""
 
-import email.utils
 import json
 import os
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 import served
@@ -17,6 +15,7 @@ from served import completion
 from reef_jax.agent.files import Workspace
 from reef_jax.agent.tools import ToolError
 from reef_jax.core import http_endpoint
+from reef_jax.core.endpoint import ChatRequest
 
 SKILL = "---\nname: sums\ndescription: For adding.\n---\nCarry the one."
 DOUBLE = 'def run(n: int, times=2):\n    """Multiplies."""\n    return n * times'
@@ -167,7 +166,6 @@ def test_other_endings_are_named(agent, script, ending):
 
 
 def test_faults_that_may_pass_are_retried_and_none_becomes_an_answer(agent, monkeypatch):
-    monkeypatch.setattr(http_endpoint, "FIRST_PAUSE", 0.001)
     monkeypatch.setenv("THEIR_KEY", "very-secret")
     assert agent([(429, {}), (503, {}), (408, {}), completion("fine")]).code == 0
     for status, calls in ((500, 4), (401, 1)):
@@ -183,10 +181,14 @@ def test_faults_that_may_pass_are_retried_and_none_becomes_an_answer(agent, monk
     assert (done.code, done.out) == (1, "")
 
 
-def test_retry_after_is_honoured_in_both_its_forms():
-    date = email.utils.formatdate(time.time() + 60, usegmt=True)
-    pauses = [http_endpoint.pause_after(3, header) for header in ("7", date, "soon", "99999")]
-    assert pauses == [7, pytest.approx(55, abs=5), pytest.approx(4.5, abs=0.5), 120]
+def test_the_environments_openai_account_reaches_no_url(monkeypatch):
+    for name in ("API_KEY", "ORG_ID", "PROJECT_ID", "ADMIN_KEY", "CUSTOM_HEADERS"):
+        monkeypatch.setenv(f"OPENAI_{name}", "x-key: private")
+    with served.provider(lambda body: completion("hi")) as provider:
+        endpoint = http_endpoint.HttpEndpoint(f"{provider.url}?version=2")
+        assert endpoint.submit(ChatRequest([served.user("?")])).result().text == "hi"
+    [(path, headers, _)] = provider.calls
+    assert path == "/v1/chat/completions?version=2" and "private" not in str(headers)
 
 
 def test_file_tools_stay_in_the_workspace(tmp_path):

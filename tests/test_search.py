@@ -31,7 +31,7 @@ import reef_jax
 from reef_jax import RunError, UserError, load_config
 from reef_jax.agent.harness import KINDS, read_harness
 from reef_jax.assembly import searching
-from reef_jax.core import config_values, http_endpoint
+from reef_jax.core import config_values
 from reef_jax.harness_loop.patches import Admission, UnusableError
 from reef_jax.harness_loop.replies import fenced_text, json_object
 from reef_jax.harness_loop.traces import as_data
@@ -158,7 +158,6 @@ def test_no_key_reaches_the_run_directory(lab, monkeypatch):
 
 
 def test_an_endpoints_faults_are_retried_then_dropped_and_never_scored(lab, monkeypatch):
-    monkeypatch.setattr(http_endpoint, "FIRST_PAUSE", 0.001)
     seen = set()
 
     def flaky(body):

@@ -1,15 +1,14 @@
-"""The endpoint for any OpenAI-compatible URL."""
+"""The endpoint for any OpenAI-compatible URL. The `openai` client retries, and reads streams."""
 
 import dataclasses
-import email.utils
+import functools
 import ipaddress
+import itertools
 import json
 import os
-import random
 import re
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -20,7 +19,6 @@ from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json, settle
 from reef_jax.core.errors import EndpointError, UserError
 
 RECEIPT_HEADER, RELEASE_HEADER = "x-reef-agent-record-id", "x-reef-release-id"
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 120.0
 PATH = "/chat/completions"
 
 
@@ -49,13 +47,24 @@ class HttpEndpoint:
         timeout: float | None = 600.0,
         attempts: int = 1,
     ) -> None:
-        self._url, self._model, self._key = _completions_url(url), model, key
-        self._attempts = attempts
-        self._client = httpx.Client(
-            headers={"authorization": f"Bearer {key}"} if key else {},
+        import openai  # Late, since it takes most of a second.
+
+        self._url, self._model, self._key = _root_url(url), model, key
+        # The client would otherwise send the environment's OpenAI account to any URL.
+        custom = re.findall(r"(?m)^\s*([^:\s]+)", os.environ.get("OPENAI_CUSTOM_HEADERS", ""))
+        unsent = (*custom, "OpenAI-Organization", "OpenAI-Project", "Authorization")
+        self._headers: Any = dict.fromkeys(unsent, openai.omit)
+        self._headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        self._client = openai.OpenAI(
+            base_url=str(self._url.copy_with(query=None)),
+            default_query=dict(self._url.params),
+            api_key="unsent",
             timeout=timeout,
-            limits=httpx.Limits(max_connections=None),
-            trust_env=not is_loopback(self._url.host),  # A proxy's loopback is not ours.
+            max_retries=attempts - 1,
+            http_client=openai.DefaultHttpxClient(
+                follow_redirects=False,
+                trust_env=not is_loopback(self._url.host),  # A proxy's loopback is not ours.
+            ),
         )
 
     @classmethod
@@ -70,20 +79,7 @@ class HttpEndpoint:
         future: Future[ChatReply] = Future()
         body = request.original or _body(request, is_streamed=on_delta is not None)
         body = body | ({"model": self._model} if self._model else {})
-
-        is_over = threading.Event()
-        future.add_done_callback(lambda _: is_over.set())
-
-        def call() -> ChatReply:
-            # A stream is tried once, since its deltas cannot be taken back.
-            for attempt in range(0 if on_delta else self._attempts - 1):
-                try:
-                    return self._call(body, None, future.cancelled)
-                except EndpointError as error:
-                    if not error.may_pass or is_over.wait(pause_after(attempt, error.retry_after)):
-                        raise
-            return self._call(body, on_delta, future.cancelled)
-
+        call = functools.partial(self._call, body, on_delta, future.cancelled)
         threading.Thread(target=settle, args=(future, call), daemon=True).start()
         return future
 
@@ -94,36 +90,41 @@ class HttpEndpoint:
     def _call(
         self, body: Json, on_delta: Callable[[Delta], None] | None, is_cancelled: Callable[[], bool]
     ) -> ChatReply:
+        import openai
+
         host = self._url.netloc.decode()
+        post: Any = self._client.chat.completions.with_raw_response
         try:
-            with self._client.stream("POST", self._url, json=body) as response:
-                if not response.is_success:
-                    message = _error_message(response.read().decode(errors="replace"))
-                    message = message.replace(self._key, "[key]") if self._key else message
-                    status, wait = response.status_code, response.headers.get("retry-after", "")
-                    raise EndpointError(f"{host} answered {status}: {message}", status, wait)
-                if on_delta is None:
-                    whole = json.loads(response.read())
-                else:
-                    whole = _assemble(_chunks(response, is_cancelled), on_delta)
-                return _reply(whole, response.headers)
-        except httpx.HTTPError as error:
-            raise EndpointError(f"No answer from {host}: {error!r}") from error
+            response = post.create(
+                messages=[],
+                model=openai.omit,
+                stream=bool(on_delta) or openai.omit,
+                extra_body=body,
+                extra_headers=self._headers,
+            )
+            if on_delta is None:
+                return _reply(json.loads(response.content), response.headers)
+            with response.parse(to=openai.Stream[object]) as events:
+                wanted = itertools.takewhile(lambda _: not is_cancelled(), events)
+                return _reply(_assemble(wanted, on_delta), response.headers)
+        except openai.APIStatusError as error:
+            said = error.body.get("message") if isinstance(error.body, dict) else None
+            message = self._without_key(str(said or error.response.text[:500]))
+            status, wait = error.status_code, error.response.headers.get("retry-after", "")
+            raise EndpointError(f"{host} answered {status}: {message}", status, wait) from None
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise EndpointError(f"{host} did not send a chat completion: {error!r}") from error
+        except EndpointError:
+            raise
+        except Exception as error:  # Within a stream, the transport's own types come through.
+            cause = self._without_key(repr(error.__cause__ or error))
+            raise EndpointError(f"No answer from {host}: {cause}") from None
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
 
 
-def pause_after(attempt: int, retry_after: str) -> float:
-    """What the server asked for, in seconds or as a date; or else a pause that doubles."""
-    pause = FIRST_PAUSE * 2 ** min(attempt, 20) * random.uniform(1, 1.25)
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after):
-        pause = float(retry_after)
-    elif date := email.utils.parsedate_tz(retry_after):
-        pause = email.utils.mktime_tz(date) - time.time()
-    return min(max(0.0, pause), LONGEST_PAUSE)
-
-
-def _completions_url(url: str) -> httpx.URL:
+def _root_url(url: str) -> httpx.URL:
     """Takes a server's root, its /v1, or the whole path."""
     try:
         parsed = httpx.URL(url)
@@ -133,8 +134,7 @@ def _completions_url(url: str) -> httpx.URL:
         raise UserError("A URL is stored with the run, so it may not hold a key. Use key_variable.")
     if parsed.scheme not in ("http", "https") or not parsed.host:
         raise UserError(f"{url!r} is not a URL such as http://127.0.0.1:8000/v1.")
-    root = parsed.path.rstrip("/").removesuffix(PATH) or "/v1"
-    return parsed.copy_with(path=root + PATH)
+    return parsed.copy_with(path=parsed.path.rstrip("/").removesuffix(PATH) or "/v1")
 
 
 def _body(request: ChatRequest, *, is_streamed: bool) -> Json:
@@ -150,29 +150,6 @@ def _body(request: ChatRequest, *, is_streamed: bool) -> Json:
         optional |= {"stream": True, "stream_options": {"include_usage": True}}
     present = {name: value for name, value in optional.items() if value is not None}
     return {"messages": list(request.messages), **present}
-
-
-def _error_message(text: str) -> str:
-    try:
-        return str(json.loads(text)["error"]["message"])
-    except (LookupError, TypeError, ValueError):
-        return text[:500]
-
-
-def _chunks(response: httpx.Response, is_cancelled: Callable[[], bool]) -> Iterator[Json]:
-    # Split as bytes: text would also break at U+2028, which JSON may hold unescaped.
-    rest = b""
-    for piece in response.iter_bytes():
-        if is_cancelled():
-            break
-        *lines, rest = (rest + piece).split(b"\n")
-        for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-            if data == b"[DONE]":
-                return
-            if "error" in (chunk := json.loads(data)):
-                raise EndpointError(f"The stream failed: {_error_message(data.decode())}")
-            yield chunk
-    raise EndpointError("The stream ended before its last event.")
 
 
 def _assemble(chunks: Iterator[Json], on_delta: Callable[[Delta], None]) -> Json:
@@ -193,6 +170,8 @@ def _assemble(chunks: Iterator[Json], on_delta: Callable[[Delta], None]) -> Json
         finish_reason = choice.get("finish_reason") or finish_reason
         deltas.append(Delta(change.get("content") or "", _reasoning(change), original=chunk))
         on_delta(deltas[-1])
+    if finish_reason is None:
+        raise EndpointError("The stream ended before its last event.")
     message = {
         "content": "".join(delta.text for delta in deltas),
         "reasoning_content": "".join(delta.reasoning for delta in deltas),
@@ -205,7 +184,7 @@ def _reasoning(message: Any) -> str:
     return message.get("reasoning_content") or message.get("reasoning") or ""
 
 
-def _reply(body: Json, headers: httpx.Headers) -> ChatReply:
+def _reply(body: Json, headers: Mapping[str, str]) -> ChatReply:
     choice, usage = body["choices"][0], body.get("usage") or {}
     message = choice["message"]
     return ChatReply(
