@@ -147,7 +147,7 @@ def test_tasks_and_verify_print_one_json_line_each(cli, tmp_path):
 @pytest.mark.parametrize("weights", [[], ["--random_weights"]])
 def test_bench_does_the_whole_workload(cli, folder, opened, monkeypatch, weights):
     architecture = opened[0].policy.settings.architecture
-    monkeypatch.setitem(architecture.KNOWN_SHAPES, str(folder), architecture)
+    monkeypatch.setitem(KNOWN_SHAPES, str(folder), architecture)
     done = cli("bench", f"--config.model.name={folder}", "--steps=2", "--json", *weights)
     report = json.loads(done.out)
     assert (report["replies"], report["new_tokens"], len(report["each_step_seconds"])) == (

@@ -8,7 +8,7 @@ import tiny
 from reef_jax import Task
 from reef_jax.assembly import models
 from reef_jax.core.records import Prompt
-from reef_jax.tasks.prompts import deal
+from reef_jax.tasks.prompts import shuffled_slice
 from reef_jax.tasks.rewards import Reward, load_reward
 from reef_jax.weight_loop.evaluation import Evaluator
 from reef_jax.weight_loop.grpo import Grpo
@@ -95,7 +95,9 @@ def test_the_control_permutes_advantages_inside_each_group(gather):
 
 
 def test_each_epoch_deals_every_prompt_once_in_a_new_order():
-    dealt = [prompt for cursor in range(0, 12, 4) for prompt in deal(PROMPTS, 0, cursor, 4)]
+    dealt = [
+        prompt for cursor in range(0, 12, 4) for prompt in shuffled_slice(PROMPTS, 0, cursor, 4)
+    ]
     assert set(dealt[:6]) == set(dealt[6:]) == set(PROMPTS)
     assert dealt[:6] != dealt[6:]
 

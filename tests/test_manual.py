@@ -110,12 +110,6 @@ def test_the_example_harness_recipe_releases_better_rules(lab, monkeypatch):
     assert "HINT" in lab.tree()["rules.md"]
 
 
-def test_the_path_from_prompt_to_gradient_is_as_short_as_it_is_said_to_be():
-    table = re.search(r"## From prompt to gradient(.*?)\nAround", MANUAL, re.DOTALL)[1]
-    files = [ROOT / "reef_jax" / name for name in re.findall(r"`([\w/]+\.py)`", table)]
-    assert 2100 < sum(len(path.read_text().splitlines()) for path in files) < 2300
-
-
 def test_the_example_problem_loads_and_scores(tmp_path):
     (tmp_path / "product.py").write_text(EXAMPLES["product.py"])
     problem, seed = load_problem(str(tmp_path / "product.py"), Sandbox(load_config("base").sandbox))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from reef_jax import UserError
 from reef_jax.core.releases import BaseModel, Release, ReleaseWeights
-from reef_jax.store.records import OPEN, REASONS, Fate, Records
+from reef_jax.store.records import OPEN, REASONS, Records, Status
 from reef_jax.store.trees import open_tree, read_folder, store_tree
 
 NAME = "it's; DROP TABLE records"
@@ -20,16 +20,16 @@ def release(release_id="0-a", **fields):
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from(["train", "delete", "reopen", *Fate]), st.integers(0, 2)))
+    st.lists(st.tuples(st.sampled_from(["train", "delete", "reopen", *Status]), st.integers(0, 2)))
 )
 @settings(max_examples=30)
 def test_a_closed_fate_never_reopens_and_the_first_release_keeps_its_receipt(
     tmp_path_factory, moves
 ):
     path = tmp_path_factory.mktemp("run") / "records.sqlite"
-    records, expected = Records(path), dict.fromkeys("012", (Fate.NEW, None))
+    records, expected = Records(path), dict.fromkeys("012", (Status.NEW, None))
     for receipt in expected:
-        records.add_inference(receipt, release(), {"text": receipt}, Fate.NEW)
+        records.add_inference(receipt, release(), {"text": receipt}, Status.NEW)
     for number, (move, which) in enumerate(moves):
         assert records.counts(NAME) == Counter(fate for fate, _ in expected.values())
         receipt = str(which)
@@ -39,21 +39,21 @@ def test_a_closed_fate_never_reopens_and_the_first_release_keeps_its_receipt(
             records = Records(path)
         elif move == "train":
             records.settle([release(f"{number}-b", receipts=(receipt,))])
-            expected[receipt] = (fate, trained) if trained else (Fate.TRAINED, f"{number}-b")
+            expected[receipt] = (fate, trained) if trained else (Status.TRAINED, f"{number}-b")
         else:
             if move == "delete":
                 records.delete(record_id=receipt)
             else:
                 records.advance(NAME, {receipt: (move, {})})
-            after = Fate.DELETED if move == "delete" else move
+            after = Status.DELETED if move == "delete" else move
             expected[receipt] = after if fate in OPEN else fate, trained
     found = {receipt: records.find(receipt) for receipt in expected}
     records.close()
-    assert {receipt: (r.fate, r.trained) for receipt, r in found.items()} == expected
+    assert {receipt: (r.status, r.trained) for receipt, r in found.items()} == expected
 
 
 def test_every_fate_has_its_reason():
-    assert set(REASONS) == set(Fate)
+    assert set(REASONS) == set(Status)
 
 
 def test_deleted_text_is_in_no_file(tmp_path):
@@ -62,8 +62,8 @@ def test_deleted_text_is_in_no_file(tmp_path):
 
     with contextlib.closing(Records(tmp_path / "records.sqlite")) as records:
         for receipt, text in (("gone", "my secret " * 900), ("kept", "small talk")):
-            records.add_inference(receipt, release(), {"text": text}, Fate.NEW)
-        records.advance(NAME, {"gone": (Fate.QUEUED, {"hints": ["Mention my secret."]})})
+            records.add_inference(receipt, release(), {"text": text}, Status.NEW)
+        records.advance(NAME, {"gone": (Status.QUEUED, {"hints": ["Mention my secret."]})})
         assert b"my secret" in on_disk()
         assert records.delete(record_id="gone") == 1
         assert b"my secret" not in on_disk()
@@ -96,9 +96,9 @@ def test_a_file_without_tallies_gets_them_when_it_is_opened(tmp_path):
     path = tmp_path / "records.sqlite"
     with contextlib.closing(Records(path)) as records:
         for receipt in "ab":
-            records.add_inference(receipt, release(), {"text": receipt}, Fate.NEW)
+            records.add_inference(receipt, release(), {"text": receipt}, Status.NEW)
     with contextlib.closing(sqlite3.connect(path)) as db:
         db.executescript("DROP TRIGGER added; DROP TRIGGER moved; DROP TABLE tallies;")
     with contextlib.closing(Records(path)) as records:
-        records.advance(NAME, {"a": (Fate.QUEUED, {})})
+        records.advance(NAME, {"a": (Status.QUEUED, {})})
         assert records.counts(NAME) == {"new": 1, "queued": 1}

@@ -14,7 +14,7 @@ from test_records import NAME, release
 from reef_jax.learning.batches import Packing, pack
 from reef_jax.learning.learner import TrainStep, make_optimizer, objective_for
 from reef_jax.sampling import decode
-from reef_jax.store.records import Fate, Records
+from reef_jax.store.records import Records, Status
 
 # Not getrusage, whose peak starts from that of the parent process.
 MEASURED = """import sys; from reef_jax.cli.main import main
@@ -26,12 +26,12 @@ def instructions_for_an_update(path, stored):
     records, executed = Records(path), []
     records._db.execute("PRAGMA synchronous = OFF")
     for number in range(stored):
-        fate = (Fate.TRAINED, Fate.RECORDED)[number % 2]
+        fate = (Status.TRAINED, Status.RECORDED)[number % 2]
         records.add_inference(f"old {number}", release(), {"text": "old"}, fate)
     records._db.set_progress_handler(lambda: executed.append(1), 1)
-    records.add_inference("new", release(), {"text": "new"}, Fate.NEW)
-    records.advance(NAME, {"new": (Fate.QUEUED, {"reward": 1})})
-    [record] = records.with_fate(NAME, Fate.QUEUED, limit=16)
+    records.add_inference("new", release(), {"text": "new"}, Status.NEW)
+    records.advance(NAME, {"new": (Status.QUEUED, {"reward": 1})})
+    [record] = records.with_status(NAME, Status.QUEUED, limit=16)
     records.settle([release("1-b", receipts=(records.find(record.id, NAME).id,))])
     assert records.counts(NAME) == {"trained": stored // 2 + 1, "recorded": stored // 2}
     records.close()

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from served import assistant, user
 
 from reef_jax.core.reply_format import tool_call
-from reef_jax.store.records import Fate
+from reef_jax.store.records import Status
 from reef_jax.weight_loop.openclaw.sessions import Sessions, Turn
 
 
@@ -17,7 +17,7 @@ class Traffic:
         for name, fate, following in self.sessions.add(
             Turn(receipt, self.time, tag, messages, reply)
         ):
-            assert self.outcomes.get(name, Fate.AWAITING_NEXT) == Fate.AWAITING_NEXT
+            assert self.outcomes.get(name, Status.AWAITING_NEXT) == Status.AWAITING_NEXT
             self.outcomes[name] = following or fate
         return [*messages, reply]
 
@@ -38,7 +38,7 @@ def test_interleaved_conversations_with_one_opening_give_exactly_their_own_pairs
             ]
             expected |= {last[speaker]: receipt} if speaker in last else {}
         histories[speaker], last[speaker] = traffic.send(receipt, messages, receipt, tag), receipt
-    assert {k: v for k, v in traffic.outcomes.items() if not isinstance(v, Fate)} == expected
+    assert {k: v for k, v in traffic.outcomes.items() if not isinstance(v, Status)} == expected
 
 
 def test_an_exact_retry_is_discarded_and_the_first_record_stays():
@@ -47,7 +47,7 @@ def test_an_exact_retry_is_discarded_and_the_first_record_stays():
         history = traffic.send(receipt, [user("hi")], "hello")
     for receipt in ("next", "next again"):
         traffic.send(receipt, [*history, user("thanks")], "welcome")
-    waiting, retry = Fate.AWAITING_NEXT, Fate.RETRY
+    waiting, retry = Status.AWAITING_NEXT, Status.RETRY
     assert traffic.outcomes == {
         "first": "next",
         "again": retry,
@@ -60,7 +60,7 @@ def test_a_reaction_to_an_edited_reply_scores_nothing():
     traffic = Traffic()
     traffic.send("served", [user("hi")], "hello")
     traffic.send("next", [user("hi"), assistant("my own words"), user("perfect")], "ok")
-    assert traffic.outcomes["served"] == Fate.AWAITING_NEXT
+    assert traffic.outcomes["served"] == Status.AWAITING_NEXT
 
 
 def test_a_tag_survives_a_summarised_history_but_not_a_step_back():
@@ -70,7 +70,7 @@ def test_a_tag_survives_a_summarised_history_but_not_a_step_back():
     traffic.send("edit", [*history, user("I meant less")], "less", "t")
     traffic.send("summarised", [user("So far: greetings. Now, thanks!")], "welcome", "t")
     got = [traffic.outcomes[name] for name in ("one", "two", "edit")]
-    assert got == ["two", Fate.EDITED, "summarised"]
+    assert got == ["two", Status.EDITED, "summarised"]
 
 
 def test_a_tool_result_follows_a_call_however_the_client_rewrites_it():
@@ -91,7 +91,7 @@ def test_a_late_reaction_finds_its_session_closed():
     history = traffic.send("one", [user("hi")], "hello")
     traffic.time += 5
     traffic.send("late", [*history, user("thanks")], "welcome")
-    assert traffic.outcomes["one"] == Fate.NO_NEXT_TURN
+    assert traffic.outcomes["one"] == Status.NO_NEXT_TURN
 
 
 def test_a_thousand_silent_conversations_leave_a_bounded_table_and_no_reward():
@@ -101,5 +101,7 @@ def test_a_thousand_silent_conversations_leave_a_bounded_table_and_no_reward():
             number, [user(f"question {number}")], "answer", str(number) * (number % 2) or None
         )
     assert len(traffic.sessions) == 50
-    assert list(traffic.outcomes.values()) == [Fate.NO_NEXT_TURN] * 950 + [Fate.AWAITING_NEXT] * 50
+    assert (
+        list(traffic.outcomes.values()) == [Status.NO_NEXT_TURN] * 950 + [Status.AWAITING_NEXT] * 50
+    )
     assert len(traffic.sessions.expire(20_000)) == 50

@@ -9,7 +9,7 @@ from served import assistant, user
 from reef_jax.assembly import models
 from reef_jax.core.endpoint import Query
 from reef_jax.learning.scorer import LocalScorer, relative_change
-from reef_jax.store.records import Fate, Record
+from reef_jax.store.records import Record, Status
 from reef_jax.weight_loop.openclaw.teaching import Teaching, with_hint
 
 HINT, REPLY = "Answer in one word.", tiny.ids(10)
@@ -48,7 +48,7 @@ class Lesson:
             "training": sampled,
         }
         notes = {"reward": reward, "hints": hints}
-        turn = Record(0, "s", "r", "inference", 0.0, None, 0, Fate.QUEUED, None, content, notes)
+        turn = Record(0, "s", "r", "inference", 0.0, None, 0, Status.QUEUED, None, content, notes)
         state, history = self.learner.init(self.start), []
         for _ in range(steps):
             samples, metrics = teaching.samples([turn], self.scorer(state.params))

@@ -21,7 +21,7 @@ from reef_jax.learning.scalar_model import ScalarLearner
 from reef_jax.sandbox.processes import Sandbox
 from reef_jax.store.files import write_text
 from reef_jax.tasks.labelled_steps import Labelled, load_labelled
-from reef_jax.tasks.prompts import deal
+from reef_jax.tasks.prompts import shuffled_slice
 from reef_jax.weight_loop import distil
 from reef_jax.weight_loop.discover.archive import Archive
 from reef_jax.weight_loop.discover.authors import Author, Direct, Guided
@@ -143,7 +143,7 @@ def _distil(parts: Parts) -> Built:
         harness, logs = parts.harness, [str(parts.run.episodes_file)]
         parts.run.record(config, parts.inputs | {"model.name": parts.identity.fingerprint})
         if not parts.run.episodes_file.exists():
-            tasks = deal(parts.splits.train, config.seed, 0, config.distil.episodes)
+            tasks = shuffled_slice(parts.splits.train, config.seed, 0, config.distil.episodes)
             teacher = ToolAgent(config, parts.engine, harness)
             write_text(
                 parts.run.episodes_file, distil.collect(teacher, parts.reward, tasks, config)

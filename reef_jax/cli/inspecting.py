@@ -166,7 +166,7 @@ def export(options: argparse.Namespace) -> None:
 def _add_records(commands: Commands) -> None:
     parser = add_command(commands, "records", records)
     parser.add_argument("workdir", metavar="D", help="a server's run directory")
-    parser.add_argument("receipt", nargs="?", help="without one, count the records by fate")
+    parser.add_argument("receipt", nargs="?", help="without one, count the records by status")
     parser.add_argument("--scenario", help="only this scenario")
     parser.add_argument("--content", action="store_true", help="print the stored chat too")
     parser.add_argument("--delete", action="store_true", help="erase the chosen records' content")

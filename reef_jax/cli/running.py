@@ -90,7 +90,7 @@ def lines_about(summary: dict[str, Any], workdir: str) -> Iterator[str]:
             f"{with_interval(scorer, 'accuracy')}; one label alone gets {scorer['majority']:.3f}."
         )
     if counts := summary.get("trajectories"):
-        yield (f"Episodes: {', '.join(f'{n} {fate}' for fate, n in counts.items())}.")
+        yield (f"Episodes: {', '.join(f'{n} {cause}' for cause, n in counts.items())}.")
     yield (summary["audit"])
     yield (f"Curves: tensorboard --logdir {shlex.quote(os.path.join(workdir, 'tensorboard'))}")
 

@@ -14,7 +14,7 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from reef_jax.core.endpoint import ChatReply
-from reef_jax.harness_loop.lessons import write_lesson
+from reef_jax.harness_loop.lessons import write_rule
 from reef_jax.harness_loop.patches import UnusableError
 from reef_jax.harness_loop.replies import LIST_MARK, fenced_text, first_sentence, json_object
 from reef_jax.harness_loop.step import Step
@@ -135,7 +135,7 @@ class _Interview:
 
     def _text(self, question: str) -> str:
         if self.traces:
-            return write_lesson(self.step, self.prompt, self.traces)
+            return write_rule(self.step, self.prompt, self.traces)
         asked = f"{question} Write nothing else."
         return fenced_text(self.step.proposer.say(self.prompt, asked, temperature=self.temperature))
 

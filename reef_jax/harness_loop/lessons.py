@@ -20,7 +20,7 @@ Write a better reply, in one sentence."""
 RULE_TOKENS, MOST_CORRECTED, EXAMPLES = 48, 3, 2
 
 
-def write_lesson(step: Step, situation: str, traces: Sequence[Trace]) -> str:
+def write_rule(step: Step, situation: str, traces: Sequence[Trace]) -> str:
     rule = first_sentence(step.proposer.reply(situation, RULE, max_tokens=RULE_TOKENS))
     bar = step.config.eval.pass_reward
     failed = [trace for trace in traces if trace.fails(bar)][:MOST_CORRECTED]

@@ -15,7 +15,7 @@ from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.harness_loop.reports import Batch, as_trace, next_batch
 from reef_jax.harness_loop.search import Parts, Search
 from reef_jax.store.metrics import MetricsLog, read_metrics
-from reef_jax.store.records import Fate, Records
+from reef_jax.store.records import Records, Status
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.scenarios import Head, Scenario, Scenarios
 
@@ -57,7 +57,7 @@ class ServedSearch:
 
     def describe(self, scenario: str, counts: dict[str, int]) -> Json:
         search = self._searches.get(scenario)
-        is_idle = Fate.REPORTED not in counts or self._settled.get(scenario) == counts
+        is_idle = Status.REPORTED not in counts or self._settled.get(scenario) == counts
         return {
             "batch_size": self.config.search.batch_size,
             "batch_ready": not is_idle,
@@ -121,7 +121,7 @@ class ServedSearch:
             self.records.settle([scenario.last_training] if scenario.last_training else [])
         if record["step"]:
             notes = {"step": record["step"], "outcome": search.outcome()}
-            self.records.advance(name, dict.fromkeys(record["receipts"], (Fate.SEARCHED, notes)))
+            self.records.advance(name, dict.fromkeys(record["receipts"], (Status.SEARCHED, notes)))
             self._write_metrics(name, search)
         self._searches[name] = search
 

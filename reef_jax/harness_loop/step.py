@@ -21,7 +21,7 @@ from reef_jax.harness_loop.runner import Grade, Job, Runner, Tree
 from reef_jax.harness_loop.traces import Trace, as_data, clipped, mean_score
 from reef_jax.judging.gate import Gate
 from reef_jax.store.trees import open_tree, store_tree, tree_id
-from reef_jax.tasks.prompts import deal
+from reef_jax.tasks.prompts import shuffled_slice
 from reef_jax.tasks.splits import fingerprint
 
 T = TypeVar("T")
@@ -94,7 +94,9 @@ class Step:
         """What was reported, or else the head's episodes on the next training tasks."""
         traces, size = self.reported, self.config.search.batch_size
         if traces is None:
-            tasks = deal(self.tasks.train, self.config.seed, (self.number - 1) * size, size)
+            tasks = shuffled_slice(
+                self.tasks.train, self.config.seed, (self.number - 1) * size, size
+            )
             traces = self.run([Job(self.head, t, f"step {self.number}") for t in tasks], grade)
         self.measure("score/train", [trace.score for trace in traces])
         return [trace for trace in traces if trace.end_reason != "fault"]

@@ -19,7 +19,7 @@ from reef_jax.serving.anthropic_format import AnthropicChat
 from reef_jax.serving.bodies import failure_of, read_json
 from reef_jax.serving.openai_format import OpenAiChat
 from reef_jax.serving.service import Service, header, scenario_name, service_of
-from reef_jax.store.records import Fate
+from reef_jax.store.records import Status
 
 KEEP_ALIVE_SECONDS = 10.0
 TAG_PREFIX = "x-reef-tag-"
@@ -125,13 +125,13 @@ class _Chat(Response):
             departure.cancel()
         if has_left or future.exception():
             if has_left or self._is_open:
-                await run_in_threadpool(self._record, sent, Fate.INCOMPLETE)
+                await run_in_threadpool(self._record, sent, Status.INCOMPLETE)
             if has_left:
                 return None
         reply = future.result()
         is_trainable = self._service.takes("inference") and reply.sampled is not None
-        fate = Fate.NEW if is_trainable else Fate.RECORDED
-        receipt = await run_in_threadpool(self._record, reply, fate)
+        status = Status.NEW if is_trainable else Status.RECORDED
+        receipt = await run_in_threadpool(self._record, reply, status)
         if self._is_streamed:
             await self._write(self._format.end(reply, receipt), last=True)
             return None
@@ -173,7 +173,7 @@ class _Chat(Response):
             body = b"".join(events)
             await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
-    def _record(self, reply: ChatReply, fate: Fate) -> str | None:
+    def _record(self, reply: ChatReply, status: Status) -> str | None:
         """The receipt. With a full disk there is none, but the client still gets its reply."""
         service, chat = self._service, self._format.request
         content = {
@@ -188,7 +188,7 @@ class _Chat(Response):
             "training": reply.sampled and vars(reply.sampled),
         }
         with contextlib.suppress(RunError), service.faults.watching("Storing a record"):
-            service.records.add_inference(self._receipt, self._release, content, fate)
+            service.records.add_inference(self._receipt, self._release, content, status)
             if service.learner:
                 service.learner.notify()
             return self._receipt

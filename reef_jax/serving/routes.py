@@ -16,7 +16,7 @@ from reef_jax.core.errors import ConflictError, NotFoundError
 from reef_jax.core.releases import Release, content_id
 from reef_jax.serving.bodies import Body, JsonBody, checked
 from reef_jax.serving.service import RELEASE_HEADERS, Service, header, scenario_name, service_of
-from reef_jax.store.records import Fate, Record
+from reef_jax.store.records import Record, Status
 from reef_jax.store.scenarios import Scenario
 from reef_jax.store.trees import open_tree
 
@@ -59,8 +59,8 @@ def _store(request: Request, content: Json) -> Json:
     service.scenario_to_write(request, name)
     is_wanted = "request" in content or (service.takes("report") and _is_evidence(service, content))
     with service.faults.watching("Storing a record"):
-        fate = Fate.REPORTED if is_wanted else Fate.RECORDED
-        service.records.add_report(name, report_id, content, fate)
+        status = Status.REPORTED if is_wanted else Status.RECORDED
+        service.records.add_report(name, report_id, content, status)
     if service.learner:
         service.learner.notify()
     return {"agent_record_id": report_id, "scenario": name, "request_type": "report"}

@@ -20,7 +20,7 @@ class OnlineRecipe(Protocol):
         """Does the next piece of work, if there is any, and says whether there was."""
 
     def describe(self, scenario: str, counts: dict[str, int]) -> Json:
-        """Its part of a scenario's status, given the number of records with each fate."""
+        """Its part of a scenario's status, given the number of records with each status."""
 
     def close(self) -> None: ...
 

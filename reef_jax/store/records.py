@@ -1,7 +1,8 @@
 """Served chats and reports in SQLite, each with its status.
 
-A fate only moves on from an open one, so nothing that has trained can be queued again. Manifests
-are the commit point for training: `settle` copies their word here, and may be repeated.
+A status only moves on from an open one, so nothing that has trained can be queued again. Manifests
+are the commit point for training: `settle` copies their word here, and may be repeated. The status is
+stored, and shown to clients, under the name `fate`.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from reef_jax.core.errors import ConflictError, RunError, UserError
 from reef_jax.core.releases import Release
 
 
-class Fate(enum.StrEnum):
+class Status(enum.StrEnum):
     NEW = "new"
     AWAITING_NEXT = "awaiting_next"
     AWAITING_JUDGE = "awaiting_judge"
@@ -44,37 +45,37 @@ class Fate(enum.StrEnum):
     SEARCHED = "searched"
 
 
-OPEN = (Fate.NEW, Fate.AWAITING_NEXT, Fate.AWAITING_JUDGE, Fate.QUEUED, Fate.REPORTED)
+OPEN = (Status.NEW, Status.AWAITING_NEXT, Status.AWAITING_JUDGE, Status.QUEUED, Status.REPORTED)
 REASONS = {
-    Fate.NEW: "The learner has not looked at it yet.",
-    Fate.AWAITING_NEXT: "It waits for the next message of its conversation.",
-    Fate.AWAITING_JUDGE: "It waits for the judge.",
-    Fate.QUEUED: "It is judged, and waits for its batch to fill.",
-    Fate.TRAINED: "It trained a release.",
-    Fate.HELD_BACK: "The release that it trained is held back, by the gate or for review.",
-    Fate.RECORDED: "The recipe does not learn from records of its kind.",
-    Fate.INCOMPLETE: "The reply was cut short before the client had it.",
-    Fate.SIDE_TURN: "It was declared a side turn.",
-    Fate.RETRY: "Another record answers the same request.",
-    Fate.EDITED: "The conversation went back and continued without it.",
-    Fate.NO_NEXT_TURN: "No message followed it in time.",
-    Fate.TOO_LONG: "Its prompt and reply have more than online.max_tokens tokens.",
-    Fate.NEUTRAL: "The judge found no clear evidence, and no hint.",
-    Fate.UNSCORED: "The judge gave no verdict, or the report has no score.",
-    Fate.STALE: "More releases came after it than max_staleness allows.",
-    Fate.UPDATE_FAILED: "The update on its batch failed.",
-    Fate.DELETED: "It was deleted before it could train.",
-    Fate.REPORTED: "It waits for the chats that it names, or for the next step.",
-    Fate.SEARCHED: "A harness step read it, and released nothing.",
+    Status.NEW: "The learner has not looked at it yet.",
+    Status.AWAITING_NEXT: "It waits for the next message of its conversation.",
+    Status.AWAITING_JUDGE: "It waits for the judge.",
+    Status.QUEUED: "It is judged, and waits for its batch to fill.",
+    Status.TRAINED: "It trained a release.",
+    Status.HELD_BACK: "The release that it trained is held back, by the gate or for review.",
+    Status.RECORDED: "The recipe does not learn from records of its kind.",
+    Status.INCOMPLETE: "The reply was cut short before the client had it.",
+    Status.SIDE_TURN: "It was declared a side turn.",
+    Status.RETRY: "Another record answers the same request.",
+    Status.EDITED: "The conversation went back and continued without it.",
+    Status.NO_NEXT_TURN: "No message followed it in time.",
+    Status.TOO_LONG: "Its prompt and reply have more than online.max_tokens tokens.",
+    Status.NEUTRAL: "The judge found no clear evidence, and no hint.",
+    Status.UNSCORED: "The judge gave no verdict, or the report has no score.",
+    Status.STALE: "More releases came after it than max_staleness allows.",
+    Status.UPDATE_FAILED: "The update on its batch failed.",
+    Status.DELETED: "It was deleted before it could train.",
+    Status.REPORTED: "It waits for the chats that it names, or for the next step.",
+    Status.SEARCHED: "A harness step read it, and released nothing.",
 }
 
 
 FORMAT_VERSION = 1
 DAY = 86_400
-# Every update logs the count of each fate, which must not take longer as records pile up.
+# Every update logs the count of each status, which must not take longer as records pile up.
 COUNT_NEW = """INSERT INTO tallies VALUES (new.scenario, new.fate, 1)
     ON CONFLICT DO UPDATE SET total = total + 1;"""
-# Content has a table of its own, so that a change of fate does not rewrite a long chat.
+# Content has a table of its own, so that a change of status does not rewrite a long chat.
 SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS records (
@@ -98,7 +99,7 @@ REPLACE INTO tallies SELECT scenario, fate, count(*) FROM records GROUP BY scena
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
-IS_OPEN = f"fate IN ({', '.join(repr(fate.value) for fate in OPEN)})"
+IS_OPEN = f"fate IN ({', '.join(repr(status.value) for status in OPEN)})"
 SELECT = """SELECT r.number, r.scenario, r.id, r.kind, r.created, r.served_by, r.version, r.fate,
 r.trained, c.body, n.body FROM records r LEFT JOIN contents c USING (number)
 LEFT JOIN notes n USING (number)"""
@@ -113,7 +114,7 @@ class Record:
     created: float
     served_by: str | None
     version: int
-    fate: Fate
+    status: Status
     trained: str | None
     content: Json  # Empty once deleted.
     notes: Json  # What the recipe has found out, such as the reward.
@@ -151,15 +152,15 @@ class Records:
         with self._lock:
             self._db.close()
 
-    def add_inference(self, receipt: str, release: Release, content: Json, fate: Fate) -> None:
+    def add_inference(self, receipt: str, release: Release, content: Json, status: Status) -> None:
         """When this returns, the record is on disk."""
-        row = (release.scenario, receipt, "inference", release.id, release.version, None, fate)
+        row = (release.scenario, receipt, "inference", release.id, release.version, None, status)
         body = json.dumps(content)
         with self._transaction() as db:
             _insert(db, row, body)
 
     def add_report(
-        self, scenario: str, report_id: str, content: Json, fate: Fate = Fate.RECORDED
+        self, scenario: str, report_id: str, content: Json, status: Status = Status.RECORDED
     ) -> None:
         """The same report again does nothing. Another under the same id is refused."""
         body = json.dumps(content)
@@ -172,7 +173,7 @@ class Records:
                 if earlier[0] != digest:
                     raise ConflictError(f"The id {report_id!r} belongs to another record.")
                 return
-            row = (scenario, report_id, "report", None, 0, digest, fate)
+            row = (scenario, report_id, "report", None, 0, digest, status)
             number = _insert(db, row, body)
             mentioned = [(number, receipt) for receipt in set(content.get("references", ()))]
             db.executemany("INSERT INTO mentions VALUES (?, ?)", mentioned)
@@ -181,10 +182,12 @@ class Records:
         where = "r.id = ?1 AND r.scenario = coalesce(?2, r.scenario)"
         return next(iter(self._select(where, record_id, scenario, limit=1)), None)
 
-    def with_fate(self, scenario: str, fate: Fate, *, limit: int, after: int = 0) -> list[Record]:
+    def with_status(
+        self, scenario: str, status: Status, *, limit: int, after: int = 0
+    ) -> list[Record]:
         """Oldest first."""
         where = "r.scenario = ? AND r.fate = ? AND r.number > ?"
-        return self._select(where, scenario, fate, after, limit=limit)
+        return self._select(where, scenario, status, after, limit=limit)
 
     def _select(self, where: str, *values: Any, limit: int) -> list[Record]:
         with self._transaction() as db:
@@ -192,26 +195,26 @@ class Records:
             rows = db.execute(query, values).fetchall()
         return [_record(*row) for row in rows]
 
-    def advance(self, scenario: str, changes: Mapping[str, tuple[Fate, Json]]) -> None:
-        """Gives open records their next fate and more notes, all in one commit."""
+    def advance(self, scenario: str, changes: Mapping[str, tuple[Status, Json]]) -> None:
+        """Gives open records their next status and more notes, all in one commit."""
         change = f"UPDATE records SET fate = ? WHERE id = ? AND scenario = ? AND {IS_OPEN}"
         note = """INSERT INTO notes SELECT number, ? FROM records WHERE id = ? AND scenario = ?
             ON CONFLICT DO UPDATE SET body = json_patch(body, excluded.body)"""
         with self._transaction() as db:
-            for receipt, (fate, notes) in changes.items():
-                if db.execute(change, (fate, receipt, scenario)).rowcount and notes:
+            for receipt, (status, notes) in changes.items():
+                if db.execute(change, (status, receipt, scenario)).rowcount and notes:
                     db.execute(note, (json.dumps(notes), receipt, scenario))
 
     def settle(self, releases: Sequence[Release]) -> None:
-        """Brings fates into line with manifests, which must be given oldest first."""
+        """Brings statuses into line with manifests, which must be given oldest first."""
         consume = """UPDATE records SET fate = ?, trained = ?
             WHERE id = ? AND scenario = ? AND trained IS NULL"""
         take_up = """UPDATE records SET fate = 'trained', trained = ?
             WHERE scenario = ? AND fate = 'held_back' AND trained = ?"""
         with self._transaction() as db:
             for release in releases:
-                fate = Fate.HELD_BACK if release.pending else Fate.TRAINED
-                rows = [(fate, release.id, each, release.scenario) for each in release.receipts]
+                status = Status.HELD_BACK if release.pending else Status.TRAINED
+                rows = [(status, release.id, each, release.scenario) for each in release.receipts]
                 db.executemany(consume, rows)
                 if release.operation in ("rollback", "promote"):
                     db.execute(take_up, (release.id, release.scenario, release.evidence["from"]))
@@ -241,8 +244,8 @@ class Records:
             "request_type": record.kind,
             "recorded_at": record.created,
             "served_by": record.served_by,
-            "fate": record.fate.value,
-            "reason": REASONS[record.fate],
+            "fate": record.status.value,
+            "reason": REASONS[record.status],
             "release_id": record.trained,
             "deleted": not record.content,
             "reports": reports,
@@ -256,7 +259,7 @@ class Records:
         record_id: str | None = None,
         before: float | None = None,
     ) -> int:
-        """Erases the content of all records that match. An id and a fate are left of each."""
+        """Erases the content of all records that match. An id and a status are left of each."""
         tests = {"scenario = ?": scenario, "id = ?": record_id, "created <= ?": before}
         given = {test: value for test, value in tests.items() if value is not None}
         has_content = "EXISTS (SELECT 1 FROM contents c WHERE c.number = r.number)"
@@ -283,9 +286,9 @@ def _insert(db: sqlite3.Connection, row: tuple, body: str) -> int | None:
 
 
 def _record(*row: Any) -> Record:
-    *plain, fate, trained, content, notes = row
+    *plain, status, trained, content, notes = row
     parsed = (json.loads(text or "{}") for text in (content, notes))
-    return Record(*plain, Fate(fate), trained, *parsed)  # type: ignore[call-arg]
+    return Record(*plain, Status(status), trained, *parsed)  # type: ignore[call-arg]
 
 
 def _whole_if_it_is(text: str) -> int | float:
@@ -293,12 +296,12 @@ def _whole_if_it_is(text: str) -> int | float:
 
 
 PAGE = 256
-TAKEN = (Fate.REPORTED, Fate.QUEUED, Fate.SEARCHED, Fate.TRAINED, Fate.HELD_BACK)
+TAKEN = (Status.REPORTED, Status.QUEUED, Status.SEARCHED, Status.TRAINED, Status.HELD_BACK)
 
 
 def waiting(records: Records, scenario: str) -> Iterator[Record]:
     after = 0
-    while page := records.with_fate(scenario, Fate.REPORTED, limit=PAGE, after=after):
+    while page := records.with_status(scenario, Status.REPORTED, limit=PAGE, after=after):
         yield from page
         after = page[-1].number
 
@@ -311,11 +314,11 @@ def chats_of(records: Records, report: Record) -> list[Record]:
         return []
     others = (records.find(i, report.scenario) for i in records.explain(chats[-1])["reports"])
     flaws = {
-        Fate.RECORDED: any(chat.kind != "inference" for chat in chats),
-        Fate.DELETED: not all(chat.content for chat in chats),
-        Fate.RETRY: any(o and o.number < report.number and o.fate in TAKEN for o in others),
+        Status.RECORDED: any(chat.kind != "inference" for chat in chats),
+        Status.DELETED: not all(chat.content for chat in chats),
+        Status.RETRY: any(o and o.number < report.number and o.status in TAKEN for o in others),
     }
-    if fate := next((fate for fate, holds in flaws.items() if holds), None):
-        records.advance(report.scenario, {report.id: (fate, {})})
+    if status := next((status for status, holds in flaws.items() if holds), None):
+        records.advance(report.scenario, {report.id: (status, {})})
         return []
     return chats

@@ -69,7 +69,7 @@ def render_prompts(
     return Prompts(kept, render)
 
 
-def deal(prompts: Sequence[T], seed: int, cursor: int, count: int) -> list[T]:
+def shuffled_slice(prompts: Sequence[T], seed: int, cursor: int, count: int) -> list[T]:
     """The next prompts of an endless stream that is reshuffled each epoch."""
     places = (divmod(position, len(prompts)) for position in range(cursor, cursor + count))
     return [prompts[_epoch_order(seed, epoch, len(prompts))[index]] for epoch, index in places]

@@ -21,7 +21,7 @@ from reef_jax.core.reply_format import as_plain_chat, with_calls_as_text
 from reef_jax.learning.turns import join_turns
 from reef_jax.model.decoder import Weights
 from reef_jax.sandbox.processes import scratch_folder
-from reef_jax.tasks.prompts import conversation, deal
+from reef_jax.tasks.prompts import conversation, shuffled_slice
 from reef_jax.tasks.rewards import Reward
 from reef_jax.weight_loop.recipe import Gathered, Recipe
 
@@ -34,7 +34,7 @@ class Distil(Recipe):
     reward: float  # The mean of those that were kept.
 
     def gather(self, weights: Weights, cursor: int) -> Gathered:
-        batch = deal(self.episodes, self.config.seed, cursor, self.config.rollout.prompts)
+        batch = shuffled_slice(self.episodes, self.config.seed, cursor, self.config.rollout.prompts)
         samples = [replace(s, group=n, advantage=1.0) for n, each in enumerate(batch) for s in each]
         lengths = [sum(sum(sample.mask) for sample in episode) for episode in batch]
         metrics = {"length/mean": float(np.mean(lengths)), "tokens/sampled": 0.0}
@@ -84,8 +84,8 @@ def lessons(
             "own_loop": episode.has_own_loop,
             "used_tools": not student and any(turn["role"] == "tool" for turn in turns),
         }
-        counts[fate := next((name for name, holds in flaws.items() if holds), "kept")] += 1
-        if fate == "kept":
+        counts[status := next((name for name, holds in flaws.items() if holds), "kept")] += 1
+        if status == "kept":
             is_text = config.agent.tool_format == "text"
             episodes.append(as_samples(chat, [*system, *turns], schemas, is_text))
             rewards.append(episode.reward or 0.0)

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from reef_jax.core.records import Completion, Prompt, Sample, Stream
 from reef_jax.learning.advantages import Advantage, has_spread, outcome_advantages, overlong_penalty
 from reef_jax.model.decoder import Weights
-from reef_jax.tasks.prompts import deal
+from reef_jax.tasks.prompts import shuffled_slice
 from reef_jax.weight_loop.process.steps import Process
 from reef_jax.weight_loop.recipe import Gathered, Recipe
 from reef_jax.weight_loop.rollouts import DrawGroups, Group, describe, sampling_settings
@@ -36,7 +36,7 @@ class Grpo(Recipe):
         kept: list[Group] = []
         # DAPO's dynamic sampling replaces the groups that have nothing to teach.
         for _ in range(max(1, rollout.dynamic_rounds)):
-            prompts = deal(self.prompts, seed, cursor, rollout.prompts)
+            prompts = shuffled_slice(self.prompts, seed, cursor, rollout.prompts)
             seeds = (seed, Stream.ROLLOUT, cursor)
             groups = self.rollouts(weights, prompts, rollout.group_size, settings, seeds)
             cursor += len(prompts)

@@ -28,7 +28,7 @@ class OnlineTeacher(Protocol):
 
     def judge(self, scenario: str, turns: Sequence[Record]) -> None: ...
 
-    def lesson(
+    def written(
         self,
         batch: Sequence[Record],
         step: int,

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import Faults
 from reef_jax.core.releases import Release
-from reef_jax.store.records import Fate, Record, Records
+from reef_jax.store.records import Record, Records, Status
 from reef_jax.store.scenarios import Scenario, Scenarios
 from reef_jax.weight_loop.profiling import traced_on_demand
 from reef_jax.weight_loop.updates import Committer, Trainer
@@ -38,18 +38,18 @@ class OnlineLoop:
 
     def describe(self, scenario: str, counts: dict[str, int]) -> Json:
         size = self.teacher.batch_size
-        is_ready = counts.get(Fate.QUEUED, 0) >= size
+        is_ready = counts.get(Status.QUEUED, 0) >= size
         is_busy = (
             is_ready
             or self._has_reports(scenario, counts)
-            or Fate.NEW in counts
-            or Fate.AWAITING_JUDGE in counts
+            or Status.NEW in counts
+            or Status.AWAITING_JUDGE in counts
         )
         is_idle = not is_busy and self._updating != scenario
         return {"batch_size": size, "batch_ready": is_ready, "idle": is_idle}
 
     def _has_reports(self, scenario: str, counts: dict[str, int]) -> bool:
-        waiting = counts.get(Fate.REPORTED, 0) * (self.learns_from == "report")
+        waiting = counts.get(Status.REPORTED, 0) * (self.learns_from == "report")
         return bool(waiting) and waiting > self.records.waiting_reports(scenario)
 
     def advance(self, scenario: Scenario, stop: threading.Event) -> bool:
@@ -57,7 +57,7 @@ class OnlineLoop:
         self.committer.catch_up()
         self.teacher.link(scenario.name)
         head = scenario.head.release
-        batch = self._fresh(head, Fate.QUEUED)
+        batch = self._fresh(head, Status.QUEUED)
         if len(batch) == self.teacher.batch_size:
             self._updating = scenario.name
             try:
@@ -65,21 +65,23 @@ class OnlineLoop:
             finally:
                 self._updating = None
             return True
-        if turns := self._fresh(head, Fate.AWAITING_JUDGE):
+        if turns := self._fresh(head, Status.AWAITING_JUDGE):
             self.teacher.judge(scenario.name, turns)
         return bool(turns)
 
-    def _fresh(self, head: Release, fate: Fate) -> list[Record]:
+    def _fresh(self, head: Release, status: Status) -> list[Record]:
         """Up to a batch of turns. Stale ones on the way are dropped, one by one."""
         size, most = self.teacher.batch_size, self.teacher.max_staleness
         while True:
-            turns = self.records.with_fate(head.scenario, fate, limit=size)
+            turns = self.records.with_status(head.scenario, status, limit=size)
             stale = [turn.id for turn in turns if head.version - turn.oldest_version > most]
             foreign = [turn.id for turn in turns if turn.kind != self.learns_from]
             if not stale and not foreign:  # The recipe may have changed since they were stored.
                 return turns
-            fates = dict.fromkeys(stale, Fate.STALE) | dict.fromkeys(foreign, Fate.RECORDED)
-            self.records.advance(head.scenario, {turn: (fate, {}) for turn, fate in fates.items()})
+            statuses = dict.fromkeys(stale, Status.STALE) | dict.fromkeys(foreign, Status.RECORDED)
+            self.records.advance(
+                head.scenario, {turn: (status, {}) for turn, status in statuses.items()}
+            )
 
     def _update(self, scenario: Scenario, head: Release, batch: list[Record]) -> None:
         try:
@@ -91,7 +93,7 @@ class OnlineLoop:
         except OSError:
             raise
         except Exception as error:  # The same batch would fail in the same way for ever.
-            failure = Fate.UPDATE_FAILED, {"error": str(error)[:500]}
+            failure = Status.UPDATE_FAILED, {"error": str(error)[:500]}
             self.records.advance(scenario.name, {turn.id: failure for turn in batch})
             return
         if release := self.committer.commit(scenario, candidate):

@@ -1,6 +1,6 @@
 """One online update: a batch of judged turns becomes a release, or leaves no trace.
 
-The order is tensors, manifest, head, fates, metrics. Up to the manifest a crash loses only the
+The order is tensors, manifest, head, statuses, metrics. Up to the manifest a crash loses only the
 computation, and the turns train after the restart. From there on, a restart finishes the rest.
 """
 
@@ -19,7 +19,7 @@ from reef_jax.learning.learner import Learner, TrainState
 from reef_jax.learning.scorer import Drift
 from reef_jax.model.decoder import Weights
 from reef_jax.store.metrics import MetricsLog, read_metrics
-from reef_jax.store.records import Fate, Record, Records
+from reef_jax.store.records import Record, Records, Status
 from reef_jax.store.scenarios import Head, Scenario, Scenarios
 from reef_jax.weight_loop.admission import Admission
 from reef_jax.weight_loop.lessons import Lesson, OnlineTeacher
@@ -34,7 +34,7 @@ class Candidate(NamedTuple):
     endpoint: Endpoint
     decision: Decision
     metrics: Metrics
-    lesson: Lesson
+    written: Lesson
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,13 @@ class Trainer:
         state = self.states.take(scenario, head)
         others = {name: own.take(scenario, head) for name, own in self.companion_states.items()}
         scorer = self.scorer_for(learner.weights(state))
-        lesson = self.teacher.lesson(turns, scenario.next_step, scorer, others)
-        state, learned = learner.update(state, lesson.samples)
-        weights, metrics = learner.weights(state), lesson.metrics | learned
+        written = self.teacher.written(turns, scenario.next_step, scorer, others)
+        state, learned = learner.update(state, written.samples)
+        weights, metrics = learner.weights(state), written.metrics | learned
         if learned["updates/non_finite"]:
             raise RunError("The gradient was not finite.")
         if has_moved := learned["updates/applied"]:
-            metrics |= self.drift(state.params, self.scorer_for(weights), lesson.samples[0])
+            metrics |= self.drift(state.params, self.scorer_for(weights), written.samples[0])
         # A finite gradient can still overflow the weights, and NaN must never be served.
         if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
             raise RunError(f"After the step, {broken[0]} is not finite.")
@@ -73,13 +73,13 @@ class Trainer:
             "time/update": time.perf_counter() - started,
         }
         return Candidate(
-            head, [turn.id for turn in turns], state, endpoint, decision, metrics, lesson
+            head, [turn.id for turn in turns], state, endpoint, decision, metrics, written
         )
 
     def keep(self, release: Release, candidate: Candidate) -> None:
         self.states.put(release, candidate.state)
         for name, states in self.companion_states.items():
-            states.put(release, candidate.lesson.companions[name])
+            states.put(release, candidate.written.companions[name])
 
     def save_all(self) -> None:
         for states in (self.states, *self.companion_states.values()):
@@ -107,13 +107,13 @@ class Committer:
 
     def commit(self, scenario: Scenario, candidate: Candidate) -> Release | None:
         """None if a rollback or a deletion came first. The other turns are then still queued."""
-        counts = {f"turns/{fate}": n for fate, n in self._records.counts(scenario.name).items()}
+        counts = {f"turns/{status}": n for status, n in self._records.counts(scenario.name).items()}
         with self._scenarios.lock:
             weights = self._publisher.store(candidate.state.params)
-            others = {name: state.params for name, state in candidate.lesson.companions.items()}
+            others = {name: state.params for name, state in candidate.written.companions.items()}
             companions = self._publisher.store_all(others)
             now = (self._records.find(receipt, scenario.name) for receipt in candidate.receipts)
-            is_queued = all(record and record.fate == Fate.QUEUED for record in now)
+            is_queued = all(record and record.status == Status.QUEUED for record in now)
             if scenario.head.release != candidate.parent or not is_queued:
                 return None
             release = scenario.last_training = scenario.history.publish(
@@ -122,7 +122,7 @@ class Committer:
                 weights,
                 files=candidate.parent.files,
                 evidence=candidate.metrics | counts,
-                receipts=[*candidate.receipts, *candidate.lesson.also_read],
+                receipts=[*candidate.receipts, *candidate.written.also_read],
                 companions=companions,
                 pending=not candidate.decision.accepted,
             )

@@ -78,7 +78,7 @@ class Observer:
         headers = {"x-api-key": token}
         self._http = httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False)
 
-    def fate(self, receipt: str) -> Json:
+    def explain(self, receipt: str) -> Json:
         return self._get(f"/reef/receipts/{receipt}")
 
     def wait_for_learner(self) -> None:
@@ -136,9 +136,11 @@ class Tutoring:
             _reply(brief, _transcript(opening, turns), workspace, (0,))
         self.observer.wait_for_learner()
         for turn in turns:
-            fates = list(map(self.observer.fate, turn["receipts"]))
-            turn |= {name: fates[-1].get(name) if fates else None for name in ("reward", "judge")}
-            turn["judged"] = sum(fate.get("reward") is not None for fate in fates)
+            statuses = list(map(self.observer.explain, turn["receipts"]))
+            turn |= {
+                name: statuses[-1].get(name) if statuses else None for name in ("reward", "judge")
+            }
+            turn["judged"] = sum(status.get("reward") is not None for status in statuses)
         session |= results.describe(turns[0]["text"], task.answer) | {"is_over": True}
         write_json(path, session)
         return session

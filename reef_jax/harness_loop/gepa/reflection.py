@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from reef_jax.agent.harness import kind_of
 from reef_jax.agent.skills import Skill, read_skill, write_skill
-from reef_jax.harness_loop.lessons import write_lesson
+from reef_jax.harness_loop.lessons import write_rule
 from reef_jax.harness_loop.replies import fenced_text
 from reef_jax.harness_loop.runner import Tree
 from reef_jax.harness_loop.step import Step
@@ -32,7 +32,7 @@ def reflect(step: Step, tree: Tree, path: str, traces: Sequence[Trace]) -> str:
     old = tree.get(path, "")
     situation = SITUATION.format(path=path, text=as_data(old or "(empty)"), traces=shown(traces))
     if step.config.proposer.format == "interview":
-        text = write_lesson(step, situation, traces)
+        text = write_rule(step, situation, traces)
     else:
         text = fenced_text(step.proposer.say(f"{situation}\n\n{TASK}"))
     if path == "rules.md" or not text:

@@ -76,8 +76,8 @@ def _learn(step: Step) -> None:
         failures=shown(failures),
         rejected=step.rejected_before(),
     )
-    lesson = fill(step, NewSkill, prompt, traces=failures)
-    skill = Skill(slug(lesson.name), lesson.description, lesson.content.strip())
+    written = fill(step, NewSkill, prompt, traces=failures)
+    skill = Skill(slug(written.name), written.description, written.content.strip())
     path = skill_path(skill.name)
     tree = step.admit(step.head, {path: write_skill(skill, step.head.get(path, ""))})
     step.gate(tree, Gate.from_config(step.config.gate))

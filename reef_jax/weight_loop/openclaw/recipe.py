@@ -25,7 +25,7 @@ class OpenClaw:
     def judge(self, scenario: str, turns: Sequence[Record]) -> None:
         self._triage.judge(scenario, turns)
 
-    def lesson(
+    def written(
         self,
         batch: Sequence[Record],
         step: int,

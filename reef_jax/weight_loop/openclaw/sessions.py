@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from reef_jax.core.records import Message
 from reef_jax.core.reply_format import REASONING_END, arguments_of
-from reef_jax.store.records import Fate
+from reef_jax.store.records import Status
 
 
 class Turn(NamedTuple):
@@ -25,7 +25,7 @@ class Turn(NamedTuple):
 
 class Link(NamedTuple):
     receipt: str
-    fate: Fate
+    status: Status
     followed_by: str | None = None
 
 
@@ -50,12 +50,12 @@ class Sessions:
         chain = _chain([*turn.messages, turn.reply])
         rivals = self._by_key.get(turn.tag or chain[-1], [])
         if any(self._waiting[receipt].chain == chain for receipt in rivals):
-            return [*outcomes, Link(turn.receipt, Fate.RETRY)]
+            return [*outcomes, Link(turn.receipt, Status.RETRY)]
         outcomes += self._close_earlier(turn, chain)
         self.reopen(turn)
         while len(self._waiting) > self._limit:
-            outcomes.append(self._close(next(iter(self._waiting)), Fate.NO_NEXT_TURN))
-        return [*outcomes, Link(turn.receipt, Fate.AWAITING_NEXT)]
+            outcomes.append(self._close(next(iter(self._waiting)), Status.NO_NEXT_TURN))
+        return [*outcomes, Link(turn.receipt, Status.AWAITING_NEXT)]
 
     def reopen(self, turn: Turn) -> None:
         """Takes back a turn that was waiting before a restart."""
@@ -67,7 +67,7 @@ class Sessions:
         is_old = (now - waiting.time > self._ttl for waiting in self._waiting.values())
         count = sum(itertools.takewhile(bool, is_old))
         expired = list(itertools.islice(self._waiting, count))
-        return [self._close(receipt, Fate.NO_NEXT_TURN) for receipt in expired]
+        return [self._close(receipt, Status.NO_NEXT_TURN) for receipt in expired]
 
     def _close_earlier(self, turn: Turn, chain: list[bytes]) -> list[Link]:
         replies = [at for at, message in enumerate(turn.messages) if message["role"] == "assistant"]
@@ -82,22 +82,22 @@ class Sessions:
             if earlier[-2] == chain[-2]:  # One more try. The next request will say which counts.
                 return []
             if quoted in earlier or turn.messages[-1]["role"] == "assistant":
-                return [self._close(receipt, Fate.EDITED) for receipt in tries]
+                return [self._close(receipt, Status.EDITED) for receipt in tries]
             followed = tries[0]  # The client rewrote its history, and the tag vouches for it.
         return [
-            self._close(receipt, Fate.AWAITING_JUDGE, turn.receipt)
+            self._close(receipt, Status.AWAITING_JUDGE, turn.receipt)
             if receipt == followed
-            else self._close(receipt, Fate.RETRY)
+            else self._close(receipt, Status.RETRY)
             for receipt in tries
         ]
 
-    def _close(self, receipt: str, fate: Fate, followed_by: str | None = None) -> Link:
+    def _close(self, receipt: str, status: Status, followed_by: str | None = None) -> Link:
         waiting = self._waiting.pop(receipt)
         key = waiting.tag or waiting.chain[-1]
         self._by_key[key].remove(receipt)
         if not self._by_key[key]:
             del self._by_key[key]
-        return Link(receipt, fate, followed_by)
+        return Link(receipt, status, followed_by)
 
 
 def _chain(messages: Sequence[Message]) -> list[bytes]:

@@ -18,7 +18,7 @@ from reef_jax.learning.scalar_model import ScalarLearner
 from reef_jax.model.decoder import Weights
 from reef_jax.store.metrics import Board
 from reef_jax.tasks.labelled_steps import Labelled
-from reef_jax.tasks.prompts import deal
+from reef_jax.tasks.prompts import shuffled_slice
 from reef_jax.weight_loop.process.steps import Solution
 
 SAVE_EVERY = 20
@@ -51,7 +51,7 @@ class RewardModel:
             if latest := saves.latest_step():
                 state, done = saves.restore(latest, state)[0], latest
             for step in tqdm(range(done + 1, settings.steps + 1), "Reward model", unit="step"):
-                batch = deal(
+                batch = shuffled_slice(
                     data, config.seed, (step - 1) * settings.batch_size, settings.batch_size
                 )
                 samples = [self._sample(Solution(e.task, e.steps), e.labels) for e in batch]

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from reef_jax.core.errors import RunError
 from reef_jax.core.records import Completion, Prompt, Sample, Stream
 from reef_jax.model.decoder import Weights
-from reef_jax.tasks.prompts import deal
+from reef_jax.tasks.prompts import shuffled_slice
 from reef_jax.weight_loop.engine_rollouts import EngineRollouts, Rollout
 from reef_jax.weight_loop.recipe import Gathered, Memory, Recipe
 from reef_jax.weight_loop.rollouts import Group, describe
@@ -98,7 +98,7 @@ class Sao(Recipe):
         self._running.remove(finished.place)
 
     def _prompt(self, place: int) -> Prompt:
-        return deal(self._prompts, self._config.seed, place, 1)[0]
+        return shuffled_slice(self._prompts, self._config.seed, place, 1)[0]
 
     def note_updates(self, count: int) -> None:
         self._version += count

@@ -9,7 +9,7 @@ from reef_jax.core.endpoint import Json, Sampled, Scorer
 from reef_jax.core.records import Sample
 from reef_jax.learning.learner import TrainState
 from reef_jax.learning.turns import join_turns
-from reef_jax.store.records import Fate, Record, Records, chats_of, waiting
+from reef_jax.store.records import Record, Records, Status, chats_of, waiting
 from reef_jax.weight_loop.lessons import Lesson
 from reef_jax.weight_loop.sao.critic import Critic, Trajectory
 
@@ -24,31 +24,35 @@ class ServedSao:
     def link(self, scenario: str) -> None:
         for report in waiting(self._records, scenario):
             if "request" not in report.content and (chats := chats_of(self._records, report)):
-                self._records.advance(scenario, {report.id: self._fate(report, chats)})
+                self._records.advance(scenario, {report.id: self._status(report, chats)})
         # A chat may have been deleted since its report was queued.
-        for report in self._records.with_fate(scenario, Fate.QUEUED, limit=self.batch_size * 64):
+        for report in self._records.with_status(
+            scenario, Status.QUEUED, limit=self.batch_size * 64
+        ):
             chats_of(self._records, report)
 
-    def _fate(self, report: Record, chats: Sequence[Record]) -> tuple[Fate, Json]:
+    def _status(self, report: Record, chats: Sequence[Record]) -> tuple[Status, Json]:
         if report.content["score"] is None:
-            return Fate.UNSCORED, {}
-        if any(chat.fate == Fate.INCOMPLETE or not chat.content.get("training") for chat in chats):
-            return Fate.INCOMPLETE, {}
+            return Status.UNSCORED, {}
+        if any(
+            chat.status == Status.INCOMPLETE or not chat.content.get("training") for chat in chats
+        ):
+            return Status.INCOMPLETE, {}
         if any(chat.trained for chat in chats):
-            return Fate.RETRY, {}
+            return Status.RETRY, {}
         longest = max(len(piece.prompt_ids) + len(piece.token_ids) for piece in _pieces(chats))
         if longest > self._config.online.max_tokens:
-            return Fate.TOO_LONG, {}
-        return Fate.QUEUED, {
+            return Status.TOO_LONG, {}
+        return Status.QUEUED, {
             "reward": report.content["score"],
             "version": min(c.version for c in chats),
         }
 
     def judge(self, scenario: str, turns: Sequence[Record]) -> None:
         """It has no judge. These are turns that another recipe left behind."""
-        self._records.advance(scenario, {turn.id: (Fate.RECORDED, {}) for turn in turns})
+        self._records.advance(scenario, {turn.id: (Status.RECORDED, {}) for turn in turns})
 
-    def lesson(
+    def written(
         self,
         batch: Sequence[Record],
         step: int,
