@@ -1,6 +1,17 @@
-"""Every config key, with its default. Other configs hold only what differs from their parent."""
+"""The shared config keys, with their defaults. Each recipe's file declares its own.
 
-from ml_collections import ConfigDict
+Other configs hold only what differs from their parent.
+"""
+
+from ml_collections import ConfigDict, FieldReference
+
+from reef_jax.core.config import Default, OpenKeys, add_keys
+from reef_jax.recipes import SHIPPED_RECIPES
+
+
+def _plugin(default: object) -> FieldReference:
+    """It takes a name, file.py:name, module:name, or in Python the object itself."""
+    return FieldReference(default, object)
 
 
 def get_config() -> ConfigDict:
@@ -10,11 +21,16 @@ def get_config() -> ConfigDict:
     # grpo, ttt_discover, guidance_ttt and distil train under `run`, openclaw under `serve`, and sao
     # under either; none only serves. reefine, skillclaw, gepa and meta_harness search over the
     # harness, under either.
-    config.recipe = "grpo"
+    config.recipe = _plugin("grpo")
     config.experiment = ""  # homework or two_loops makes `run` carry out that experiment.
     config.steps = 100  # Raise it to extend a finished run.
-    config.reward = "math"  # math, math_verify, code, code_partial, random, or module:function.
-    config.reward_timeout = 600.0  # Seconds for one call of your own reward, scorer or verifier.
+    # math, math_verify, code, code_partial, random or your own. Commas list several. With `env`, no
+    # reward is applied unless you set one.
+    config.reward = _plugin(Default("math"))
+    config.reward_weights = ()  # One for each reward. Empty is all ones.
+    config.reward_timeout = 600.0  # Seconds for one call of your own reward, tool or environment.
+    config.env = _plugin("")  # guess_number, or your own class. Empty is the task and one reply.
+    config.user = OpenKeys()  # Any keys of your own. A plug-in reads them from `config`.
 
     model = config.model = ConfigDict()
     model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A hub id or a folder.
@@ -62,7 +78,10 @@ def get_config() -> ConfigDict:
     rollout = config.rollout = ConfigDict()
     rollout.prompts = 4  # For each step.
     rollout.group_size = 8
+    rollout.advantage = _plugin("grpo")  # Or rloo, or your own function of a group's rewards.
     rollout.normalize_std = True
+    rollout.max_turns = 8  # Replies to an `env` in one episode.
+    rollout.keep = 256  # The most of a step's rollouts that are written to rollouts/. 0 is none.
     rollout.dynamic_rounds = 0  # Drop groups of equal rewards, and sample up to so many rounds.
     rollout.overlong_buffer = 0  # The penalty grows over so many tokens before the limit. 0 is off.
     rollout.overlong_factor = 1.0
@@ -84,6 +103,7 @@ def get_config() -> ConfigDict:
     # clip is per token, seq_clip per reply. Against the sampler's log-probs, window drops the
     # tokens outside the clip range and none keeps all. likelihood is supervised.
     loss.ratio = "clip"
+    loss.function = _plugin("")  # In place of loss.ratio: one of those, cispo, or your own.
     loss.clip_low = 0.2
     loss.clip_high = 0.2
     loss.kl_coef = 0.04
@@ -128,58 +148,14 @@ def get_config() -> ConfigDict:
     release.every = 0  # In steps, besides the start and the end. Under `serve`, every update.
     release.keep = 0  # Under `serve`, only so many of the newest keep their tensors. 0 is all.
 
-    _add_weight_recipes(config)
     _add_serving(config)
     _add_online_learning(config)
     _add_agent(config)
     _add_search(config)
-    _add_harness_recipes(config)
     _add_two_loops(config)
+    for recipe in SHIPPED_RECIPES.values():
+        add_keys(config, recipe.keys)
     return config.lock()
-
-
-def _add_weight_recipes(config: ConfigDict) -> None:
-    process = config.process = ConfigDict()  # Step-level rewards for GRPO.
-    process.scorer = ""  # prm, judge, arithmetic or module:function. Empty is off.
-    process.mode = "process"  # Or stepwise, or blended; outcome only logs the steps' scores.
-    process.coef = 1.0  # Of the mean step score, when blended.
-
-    prm = config.prm = ConfigDict()
-    prm.data = "word_problems_easy"  # Labelled steps: a generator's name, a file or a hub id.
-    prm.eval_size = 128  # Questions set aside to measure any scorer. 0 is off.
-    prm.steps = 100
-    prm.batch_size = 16
-    prm.learning_rate = 1e-5
-
-    sao = config.sao = ConfigDict()  # A batch is rollout.prompts rollouts.
-    sao.in_flight = 0  # Rollouts that are running or queued. 0 is two batches.
-    sao.max_staleness = 4  # Updates since a rollout began. Under `serve`, releases.
-    sao.critic_warmup = 10  # Batches that train the critic alone.
-    sao.critic_updates = 2  # For each batch.
-    sao.critic_learning_rate = 5e-6
-    sao.gamma = 1.0
-    sao.alpha = 1.5  # GAE's lambda is 1 - 1 / (alpha * length).
-
-    discover = config.discover = ConfigDict()  # A step has rollout.prompts parents.
-    discover.problem = "ruler"  # Or circle_packing, or erdos_overlap, or your own file.
-    discover.reuse = True  # False always starts from the seed: with no learning, that is best-of-N.
-    discover.exploration = 1.0
-    discover.children = 2  # Kept for each parent.
-    discover.capacity = 1000
-    discover.kl_coef = 0.1  # It shapes the advantages.
-
-    executor = config.executor = ConfigDict()  # With no model and no URL, the frozen base.
-    executor.model = ""  # A hub id or a folder; with a URL, the name to ask it for.
-    executor.url = ""
-    executor.key_variable = ""
-    executor.timeout = 3600.0  # Seconds of silence from the URL.
-    executor.max_new_tokens = 16_384
-    executor.temperature = 1.0
-    executor.tags = True  # False takes whole replies for guidance and solutions, for small models.
-
-    distil = config.distil = ConfigDict()  # A batch is rollout.prompts episodes.
-    distil.logs = ()  # Files of `reef-jax agent --log`.
-    distil.episodes = 256  # With no logs, so many are first run with harness.folder.
 
 
 def _add_serving(config: ConfigDict) -> None:
@@ -230,15 +206,6 @@ def _add_online_learning(config: ConfigDict) -> None:
     judge.model = ""
     judge.key_variable = ""
 
-    openclaw = config.openclaw = ConfigDict()
-    openclaw.reward_weight = 1.0
-    openclaw.teacher_weight = 1.0  # 0 learns from the rewards alone.
-    openclaw.teaching = "topk"  # topk, or token to teach through the sampled token only.
-    openclaw.top_k = 4
-    openclaw.diff_clip = 1.0
-    openclaw.selection = "sequence_optimal"  # Of the teacher; or token_optimal, or shortest.
-    openclaw.subset = "student"  # The policy's top K, or their overlap with the teacher's.
-
     gate = config.gate = ConfigDict()  # It scores new weights or new files against the head.
     # always, net_win, mean, no_regression, floor, paired or sequential. auto is the recipe's own.
     gate.policy = "auto"
@@ -263,7 +230,7 @@ def _add_agent(config: ConfigDict) -> None:
         *("read_file", "write_file", "list_files", "search_files"),
         *("shell", "python", "read_skill", "check_answer"),
     )
-    # run_tests may be added, for programming tasks.
+    # run_tests may be added, for programming tasks, and so may functions of your own.
     agent.tool_format = "native"  # text also takes a fenced block of code for a call.
     agent.inline_skills = False  # Put skills whole in the prompt, for a model that opens none.
     agent.max_steps = 12  # Calls of the model in an episode.
@@ -324,37 +291,9 @@ def _add_search(config: ConfigDict) -> None:
     proposer.agent_timeout = 2400.0
 
 
-def _add_harness_recipes(config: ConfigDict) -> None:
-    reefine = config.reefine = ConfigDict()
-    reefine.requests = ()  # Changes in plain words, one a step. Later steps learn from failures.
-    reefine.answers = 3  # Attempts at a request.
-    reefine.form = "calls"  # agent has a tool-using agent edit and try a copy of the tree.
-
-    skillclaw = config.skillclaw = ConfigDict()
-    skillclaw.group_size = 30  # The most episodes that one decision reads.
-    skillclaw.summaries = True
-
-    gepa = config.gepa = ConfigDict()
-    gepa.minibatch = 3
-    gepa.parent = "pareto"  # Or best, epsilon_greedy or top_pareto.
-    gepa.components = "round_robin"  # all rewrites every text in each step.
-    gepa.skip_perfect = True  # Do not reflect on a minibatch that reaches eval.pass_reward.
-    gepa.skip_unchanged = True
-    gepa.merges = 0  # Stop scheduling merges once so many were accepted; 5 is usual.
-    gepa.cache = False  # Pay for no selection score twice.
-
-    meta = config.meta_harness = ConfigDict()
-    meta.form = "browse"  # inline puts the history in one prompt, for models that use no tools.
-    meta.history = "traces"  # What the proposer may see: scores, summaries or traces.
-    meta.candidates = 3  # In a step.
-    meta.incumbent_only = False  # The greedy control: show the proposer nothing but the best.
-    meta.baselines = ()  # Folders of other trees to start from.
-    meta.steering = ""  # A file of your own guidance, added to the proposer's.
-
-
 def _add_two_loops(config: ConfigDict) -> None:
     two_loops = config.two_loops = ConfigDict()  # `recipe` trains, and `steps` caps each loop.
-    two_loops.harness_recipe = "gepa"
+    two_loops.harness_recipe = _plugin("gepa")
     two_loops.budget = 1024  # Rollouts for each arm.
     two_loops.rounds = 2  # Each ends with a sealed score. In `both`, each loop has a turn in it.
     two_loops.other = ""  # Tasks of another family, to show forgetting. Empty is off.

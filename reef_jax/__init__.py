@@ -6,38 +6,56 @@ package does not import JAX.
 
 import importlib
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ml_collections import ConfigDict
+
+from reef_jax import compat
 from reef_jax.core.config import load_config, with_defaults
-from reef_jax.core.config_values import HARNESS_RECIPES, check_config
+from reef_jax.core.config_checks import check_config
 from reef_jax.core.errors import RunError, UserError
-from reef_jax.core.records import Task
+from reef_jax.core.records import Group, Outcome, Sample, Task, Trajectory
+from reef_jax.judging.gate import Gate
+from reef_jax.recipes.base import Batch, HarnessRecipe, Memory, WeightRecipe
+from reef_jax.recipes.harness.patches import UnusableError
+from reef_jax.recipes.harness.proposer import shown
+from reef_jax.recipes.harness.step import Step
+from reef_jax.recipes.weights.grpo import Grpo
 from reef_jax.tasks.rewards import math_reward
 
-if TYPE_CHECKING:
-    from ml_collections import ConfigDict
-
 __version__ = "0.1.0"
-__all__ = ["RunError", "Task", "UserError", "load_config", "math_reward", "run"]
+__all__ = [
+    "Batch",
+    "Gate",
+    "Group",
+    "Grpo",
+    "HarnessRecipe",
+    "Memory",
+    "Outcome",
+    "RunError",
+    "Sample",
+    "Step",
+    "Task",
+    "Trajectory",
+    "UnusableError",
+    "UserError",
+    "WeightRecipe",
+    "load_config",
+    "math_reward",
+    "run",
+    "shown",
+]
+
+compat.install()
 
 
-def run(config: "ConfigDict", workdir: str | os.PathLike[str]) -> dict[str, Any]:
+def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     """Runs or resumes `config` in `workdir`, and returns what it writes to `summary.json`."""
-    from reef_jax.assembly.launched import on_launched_hosts
+    from reef_jax.loop.run import launched
 
-    return on_launched_hosts(lambda: _run(config, workdir))
+    def work() -> dict[str, Any]:
+        check_config(whole := with_defaults(config))
+        module = f"experiments.{whole.experiment}.experiment" if whole.experiment else "loop.run"
+        return importlib.import_module(f"reef_jax.{module}").run(whole, workdir)
 
-
-def _run(config: "ConfigDict", workdir: str | os.PathLike[str]) -> dict[str, Any]:
-    if name := with_defaults(config).experiment:
-        check_config(with_defaults(config))
-        return importlib.import_module(f"reef_jax.experiments.{name}.experiment").run(
-            config, workdir
-        )
-    if with_defaults(config).recipe in HARNESS_RECIPES:
-        from reef_jax.assembly import searching
-
-        return searching.run(config, workdir)
-    from reef_jax.assembly import training
-
-    return training.run(config, workdir)
+    return launched(work, workdir)

@@ -27,8 +27,8 @@ import searches
 import tiny
 
 import reef_jax
-from reef_jax.assembly import models
 from reef_jax.cli.main import main
+from reef_jax.loop import models
 from reef_jax.model.sharding import make_mesh
 
 jax.config.update("jax_num_cpu_devices", 4)

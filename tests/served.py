@@ -14,8 +14,8 @@ import tiny
 from tokenizers import pre_tokenizers
 
 from reef_jax import load_config
-from reef_jax.assembly.service import running_server
 from reef_jax.core.chat import BYTE_OF
+from reef_jax.loop.serve import running_server
 from reef_jax.store.run_directory import RunDirectory
 
 CHAT = "/v1/chat/completions"

@@ -4,10 +4,8 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reef_jax.core.endpoint import Sampled
-from reef_jax.core.records import Sample
+from reef_jax.core.records import Sample, Sampled, join_turns
 from reef_jax.learning.batches import Packing, pack
-from reef_jax.learning.turns import join_turns
 
 samples = st.lists(
     st.builds(

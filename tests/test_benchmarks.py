@@ -58,7 +58,11 @@ def test_the_shipped_config_trains_tunes_and_scores_on_problems_apart(data_dir):
     if not (data_dir / "svamp").is_dir():
         pytest.skip("REEF_DATA_DIR has no svamp folder (docs/development.md)")
     data = load_config("svamp_grpo").data
-    sets = [*load_splits(data), *load_other_sets(data).values(), svamp.mawps_asdiv("validation")]
+    sets = [
+        *load_splits(data)[:2],
+        *load_other_sets(data).values(),
+        svamp.mawps_asdiv("validation"),
+    ]
     assert list(map(len, sets)) == [2126, 1000, 400, 256]
     everything = [task for tasks in sets for task in tasks]
     assert len({task.identity for task in everything}) == len(everything)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from reef_jax import Task, UserError
 from reef_jax.core.chat import Chat
+from reef_jax.core.reply_format import as_scored
 from reef_jax.tasks.prompts import conversation, render_prompts
 from reef_jax.tasks.rewards import load_reward
 
@@ -40,9 +41,9 @@ def test_a_reply_inside_a_block_that_the_prompt_opened_scores_only_after_closing
     data, task, reward = tiny.config_for(folder).data, Task("?", "18"), load_reward("math")
     [opened] = render_prompts([task], chat_with(tmp_path, template, thinking="on"), data)
     [plain] = render_prompts([task], chat_with(tmp_path, template, thinking="off"), data)
-    assert reward(opened, "The answer is 18") == 0
-    assert reward(opened, "Hmm.</think>The answer is 18") == 1
-    assert reward(plain, "The answer is 18") == 1
+    assert reward(task, as_scored("The answer is 18", opened.opens_reasoning)) == 0
+    assert reward(task, as_scored("Hmm.</think>The answer is 18", opened.opens_reasoning)) == 1
+    assert reward(task, as_scored("The answer is 18", plain.opens_reasoning)) == 1
 
 
 def test_a_prompt_one_token_too_long_is_refused_or_skipped_and_never_cut(opened, folder, caplog):

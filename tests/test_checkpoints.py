@@ -60,7 +60,7 @@ def test_a_save_that_fails_in_the_background_raises_and_keeps_the_last_one(tmp_p
 
 
 def release(root, values, files):
-    stored = store_tensors(root, [("w", np.array(values, np.float32))])
+    stored = store_tensors(root, lambda: [("w", np.array(values, np.float32))])
     weights = ReleaseWeights(BaseModel("model", None, "0", 3), stored)
     return Release("id", None, "training", 1, weights, 0.0, files)
 

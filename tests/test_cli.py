@@ -10,6 +10,7 @@ import tiny
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import reef_jax
+from reef_jax.model.architecture import KNOWN_SHAPES
 from reef_jax.model.tensor_files import TensorFolder
 
 TRAINED = {"model.lora_rank": 4, "data.eval_size": 4, "eval.pass_reward": 0.5, "release.every": 1}

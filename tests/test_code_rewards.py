@@ -9,7 +9,6 @@ import served
 import tiny
 
 from reef_jax import RunError, Task, UserError, load_config
-from reef_jax.core.records import Prompt
 from reef_jax.sandbox import bubblewrap
 from reef_jax.tasks import generated
 from reef_jax.tasks.rewards import load_reward
@@ -20,13 +19,11 @@ RIGHT = "def f(n):\n    return 2 * n\n"
 
 
 def reward_with(name="code", **limits):
-    return load_reward(
-        name, load_config("base", {f"sandbox.{k}": v for k, v in limits.items()}).sandbox
-    )
+    return load_reward(name, load_config("base", {f"sandbox.{k}": v for k, v in limits.items()}))
 
 
 def score(program, task=TASK, name="code_partial", **limits):
-    return reward_with(name, **limits)(Prompt(task, ()), program)
+    return reward_with(name, **limits)(task, program)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +36,7 @@ def test_a_right_solution_scores_however_it_is_wrapped(reply):
 
 def test_a_half_right_solution_scores_half_or_nothing_and_is_never_told_the_answer():
     assert score("def f(n): return 42", name="code") == 0
-    half, note = reward_with("code_partial").check(Prompt(TASK, ()), "def f(n): return 42")
+    half, note, _ = reward_with("code_partial").check(TASK, "def f(n): return 42")
     assert (half, note) == (0.5, "1 of 2 tests passed. f(617) returned 42")
 
 
@@ -100,12 +97,12 @@ def test_a_solution_reaches_no_file_variable_or_listener_of_the_host(tmp_path, m
 def test_a_broken_sandbox_or_test_is_an_error_and_never_a_zero(monkeypatch):
     reward = reward_with()
     with pytest.raises(RunError, match="task 2: A test failed before it called"):
-        reward(Prompt(Task("?", "", {"tests": ["assert 1 / 0 == f(1)"]}, "task 2"), ()), RIGHT)
+        reward(Task("?", "", {"tests": ["assert 1 / 0 == f(1)"]}, "task 2"), RIGHT)
     with pytest.raises(UserError, match="task 3: a programming task needs `tests`"):
         reward.check_golds([Task("?", "", {"tests": []}, "task 3")])
     monkeypatch.setattr(bubblewrap, "find_program", lambda: "/bin/false")
     with pytest.raises(RunError, match="The sandbox did not start"):
-        reward(Prompt(TASK, ()), RIGHT)
+        reward(TASK, RIGHT)
 
 
 def test_humaneval_and_mbpp_files_load_and_score(tmp_path):

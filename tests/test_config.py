@@ -6,8 +6,8 @@ import pytest
 import reef_jax
 from reef_jax import UserError, load_config
 from reef_jax.core.config import differences, flatten, shipped_names
-from reef_jax.core.config_checks import check_serving_config, check_training_config
 from reef_jax.experiments.two_loops import schedule
+from reef_jax.recipes import checked_recipe
 
 
 @pytest.mark.parametrize("name", shipped_names())
@@ -16,7 +16,7 @@ def test_every_shipped_config_loads_passes_the_checks_and_is_locked(name):
     if config.experiment == "two_loops":
         schedule.check(config)
     else:
-        (check_training_config if config.recipe == "grpo" else check_serving_config)(config)
+        checked_recipe(config, is_served=config.recipe in ("none", "openclaw"))
     with pytest.raises(AttributeError):
         config.loss.kl_coeff = 0
 
@@ -130,12 +130,12 @@ def test_text_is_converted_to_the_keys_type(key, text, value):
 )
 def test_a_value_that_cannot_work_is_refused_by_its_key(key, value):
     with pytest.raises(UserError, match=key):
-        check_training_config(load_config("base", {key: value}))
+        checked_recipe(load_config("base", {key: value}))
 
 
 def test_the_two_corrections_for_the_sampler_gap_do_not_combine():
     with pytest.raises(UserError, match="twice"):
-        check_training_config(load_config("base", {"loss.tis_cap": 2, "loss.old_logp": "sampler"}))
+        checked_recipe(load_config("base", {"loss.tis_cap": 2, "loss.old_logp": "sampler"}))
 
 
 def test_every_key_is_read_somewhere_besides_the_checks():

@@ -10,14 +10,18 @@ import tiny
 
 import reef_jax
 from reef_jax import RunError, UserError, load_config
-from reef_jax.assembly.parts import Parts
-from reef_jax.assembly.weight_recipes import BUILDERS
 from reef_jax.learning.advantages import entropic_beta
+from reef_jax.loop.parts import Parts
+from reef_jax.recipes.weights.discover.problem import load_problem
+from reef_jax.recipes.weights.discover.recipe import (
+    Archive,
+    GuidedDiscover,
+    State,
+    Visit,
+    read_guidance,
+)
 from reef_jax.sandbox.processes import Sandbox
 from reef_jax.store.run_directory import RunDirectory
-from reef_jax.weight_loop.discover.archive import Archive, State, Visit
-from reef_jax.weight_loop.discover.authors import read_guidance
-from reef_jax.weight_loop.discover.problem import load_problem
 
 LETTERS = """
 import os
@@ -168,10 +172,13 @@ def test_the_guide_sees_no_solution_and_trains_on_no_token_of_the_executor(tmp_p
             "endpoint.attempts": 1,
         }
         parts = Parts(
-            tiny.recipe_config("guidance_ttt", folder, settings), RunDirectory(tmp_path), stack
+            tiny.recipe_config("guidance_ttt", folder, settings),
+            RunDirectory(tmp_path),
+            stack,
+            GuidedDiscover,
         )
-        recipe = BUILDERS["guidance_ttt"](parts).recipe
-        samples = [s for at in (0, 2) for s in recipe.gather(parts.starting_weights, at).samples]
+        recipe = GuidedDiscover.build(parts)
+        samples = [s for at in (0, 2) for s in recipe.sample(parts.starting_weights, at).samples]
         seen = " ".join(parts.model.chat.decode(s.prompt_ids + s.token_ids) for s in samples)
         assert "In prose." in seen and "EXECUTED" not in seen and "SEEDTEXT" not in seen
         asked = executor.calls[0][2]["messages"][0]["content"]
@@ -179,7 +186,7 @@ def test_the_guide_sees_no_solution_and_trains_on_no_token_of_the_executor(tmp_p
 
         before, executor.answer = recipe.remember(), lambda body: (503, {})
         with pytest.raises(RunError, match="503"):
-            recipe.gather(parts.starting_weights, 4)
+            recipe.sample(parts.starting_weights, 4)
         assert recipe.remember() == before
 
 

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reef_jax import RunError
-from reef_jax.model.hosts import calls
 from reef_jax.sampling.engine import Conversations, Engine, Generation, HeldWeights
 from reef_jax.sampling.sampler import Reply
 
@@ -193,7 +192,7 @@ def test_a_learners_program_is_compiled_before_it_reaches_the_device_thread(open
 
     with contextlib.closing(Engine(conversations_for(opened[0]), releases[0])) as engine:
         jax.monitoring.register_event_duration_secs_listener(listen)
-        program = calls.program(static_argnums=0)(lambda scale, x: scale * x.sum())
+        program = jax.jit(static_argnums=0)(lambda scale, x: scale * x.sum())
         assert [
             engine.issue(program, n, np.ones(size)) for n, size in [(2, 3), (2, 4), (3, 4)]
         ] == [6, 8, 12]

@@ -12,12 +12,11 @@ import tiny
 
 import reef_jax
 from reef_jax import UserError
-from reef_jax.agent.logs import as_line
-from reef_jax.assembly.parts import Parts
-from reef_jax.assembly.weight_recipes import BUILDERS
-from reef_jax.core.endpoint import Sampled
+from reef_jax.core.records import Sampled, join_turns
 from reef_jax.core.reply_format import tool_call
-from reef_jax.learning.turns import join_turns
+from reef_jax.loop.parts import Parts
+from reef_jax.recipes import find_recipe
+from reef_jax.rollouts.episodes import as_line
 from reef_jax.store.run_directory import RunDirectory
 
 IDS = st.lists(st.integers(0, 9), min_size=1, max_size=4)
@@ -46,8 +45,8 @@ def test_each_drawn_token_is_trained_once_in_the_context_that_it_was_drawn_in(st
 @contextlib.contextmanager
 def built(config, workdir):
     with contextlib.ExitStack() as stack:
-        parts = Parts(config, RunDirectory(workdir), stack)
-        yield parts, BUILDERS[config.recipe](parts).recipe
+        parts = Parts(config, RunDirectory(workdir), stack, find_recipe(config))
+        yield parts, parts.recipe.build(parts)
 
 
 def trained_text(chat, sample):
@@ -67,13 +66,11 @@ def test_an_episode_that_fails_its_tests_twice_trains_on_no_tool_output(tmp_path
         parts,
         recipe,
     ):
-        gathered = recipe.gather(parts.starting_weights, 0)
+        batch = recipe.sample(parts.starting_weights, 0)
     chat, block = parts.model.chat, b"".join(pieces).decode()
-    assert gathered.groups[0].rewards == [0, 0]
-    assert "".join(trained_text(chat, sample) for sample in gathered.samples) == 4 * block
-    assert "tests passed" in chat.decode(
-        gathered.samples[-1].prompt_ids + gathered.samples[-1].token_ids
-    )
+    assert batch.groups[0].rewards == [0, 0]
+    assert "".join(trained_text(chat, sample) for sample in batch.samples) == 4 * block
+    assert "tests passed" in chat.decode(batch.samples[-1].prompt_ids + batch.samples[-1].token_ids)
 
 
 def episode(question, *turns, reward=1.0, end="answer"):
@@ -101,8 +98,8 @@ def test_only_verified_episodes_are_distilled_and_with_no_trace_of_the_harness(f
     settings = {"distil.logs": str(tmp_path / "log"), "data.eval": sealed, "data.eval_size": 1}
     with built(tiny.recipe_config("distil", folder, settings), tmp_path) as (parts, recipe):
         [[sample]], chat = recipe.episodes, parts.model.chat
-    fates = ("kept", "wrong", "unscored", "unfinished", "used_tools", "held_out")
-    assert recipe.counts == dict.fromkeys(fates, 1)
+    causes = ("kept", "wrong", "unscored", "unfinished", "used_tools", "held_out")
+    assert recipe.counts == dict.fromkeys(causes, 1)
     assert (chat.decode(sample.prompt_ids), trained_text(chat, sample)) == ("u:Kept?a:", "It is 2.")
     assert sample.token_ids[-1] == tiny.END
 
@@ -124,7 +121,7 @@ def test_distilling_teaches_held_out_tasks_and_survives_a_kill(kill, tmp_path):
     settings |= {"distil.logs": str(tmp_path / "log"), "reward": "math", "model.lora_rank": 0}
     settings |= {"steps": 40, "rollout.prompts": 16, "checkpoint.every": 10}
     config = tiny.recipe_config("distil", folder, settings)
-    kill(config, tmp_path / "run", "reef_jax.weight_loop.distil:Distil", "gather", 25)
+    kill(config, tmp_path / "run", "reef_jax.recipes.weights.distil:Distil", "sample", 25)
     summary = reef_jax.run(config, tmp_path / "run")
     assert summary["trajectories"] == {"kept": 112, "held_out": 32}
     assert summary["eval_before"] < 0.3 < 0.8 < summary["eval_after"]

@@ -14,10 +14,12 @@ from hypothesis import strategies as st
 from searches import number_of, prompt_of, skill, system_of, write_tasks
 from served import completion
 
-from reef_jax.assembly import searching
 from reef_jax.core import http_endpoint
-from reef_jax.harness_loop.gepa import crossover, fronts
-from reef_jax.harness_loop.gepa.fronts import Candidate
+from reef_jax.loop import agents
+from reef_jax.loop.agents import SearchPlan
+from reef_jax.recipes.harness import gepa
+from reef_jax.recipes.harness.gepa import Candidate
+from reef_jax.tasks.splits import load_splits
 
 sys.path.append(str(Path(__file__).parents[1] / "third_party"))
 import gepa_driver
@@ -37,17 +39,17 @@ def means(candidates):
 
 def test_the_known_fronts_and_draws():
     pool = scored([1, 0, 0, 1, 0], [1, 1, 0, 0, 0], [0, 1, 1, 1, 0], [1, 1, 0, 0, 0.5])
-    assert fronts.pruned(pool, fronts.fronts(pool)) == [[3], [2, 3], [2], [2], [3]]
+    assert gepa.pruned(pool, gepa.fronts(pool)) == [[3], [2, 3], [2], [2], [3]]
     draws = random.Random(0)
-    parents = Counter(fronts.choose_parent(pool, "pareto", draws) for _ in range(2000))
+    parents = Counter(gepa.choose_parent(pool, "pareto", draws) for _ in range(2000))
     assert set(parents) == {2, 3} and abs(parents[2] - 1000) < 70
-    assert fronts.best(pool) == 2
+    assert gepa.best(pool) == 2
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 0.5, 1, None]), min_size=4, max_size=4), min_size=1))
 def test_pruning_covers_every_front_with_no_candidate_to_spare(rows):
-    before = fronts.fronts(scored(*rows))
-    after = fronts.pruned(scored(*rows), before)
+    before = gepa.fronts(scored(*rows))
+    after = gepa.pruned(scored(*rows), before)
     assert all(
         set(new) <= set(old) and bool(new) == bool(old)
         for old, new in zip(before, after, strict=True)
@@ -59,7 +61,7 @@ def test_a_merge_of_two_disjoint_edits_has_both_and_the_better_of_a_shared_one()
     ancestor = Candidate({"a": "0", "b": "0", "c": "0"}, [], [[0]])
     one = Candidate({"a": "1", "b": "0", "c": "1"}, [0], [[0.5]])
     other = Candidate({"a": "0", "b": "2", "c": "2"}, [0], [[1]])
-    assert crossover.combine(ancestor, one, other, random.Random(0)) == {
+    assert gepa.combine(ancestor, one, other, random.Random(0)) == {
         "a": "1",
         "b": "2",
         "c": "2",
@@ -67,8 +69,8 @@ def test_a_merge_of_two_disjoint_edits_has_both_and_the_better_of_a_shared_one()
 
 
 def test_the_known_run(lab, monkeypatch):
-    tasks = searching.load_splits(lab.config("gepa").data).train
-    monkeypatch.setattr(searching, "set_aside", lambda *_: (tasks[:10], tasks[10:]))
+    tasks = load_splits(lab.config("gepa").data).train
+    monkeypatch.setattr(agents, "set_aside", lambda *_: (tasks[:10], tasks[10:]))
     lab.seed({"rules.md": "s"})
 
     def one_more(body):
@@ -166,8 +168,8 @@ def test_it_agrees_with_the_package(lab, monkeypatch, seed, ours, theirs):
     summary = lab.run("gepa", another_word, settings)
 
     config = lab.config("gepa", settings)
-    plan, stack = searching.Plan(config), contextlib.ExitStack()
-    parts = plan.parts(plan.open_proposer(stack), searching.open_policy(config, stack).endpoint)
+    plan, stack = SearchPlan(config), contextlib.ExitStack()
+    parts = plan.parts(plan.open_proposer(stack), plan.open_policy(stack).endpoint)
     peer, spent = gepa_driver.optimize(config, parts, tree, **theirs)
 
     found = archive(lab)
@@ -175,7 +177,7 @@ def test_it_agrees_with_the_package(lab, monkeypatch, seed, ours, theirs):
     assert [c["parents"] or [None] for c in found] == peer.parents
     assert means(found) == peer.val_aggregate_scores
     assert [c["episodes_before"] for c in found] == peer.discovery_eval_counts
-    assert fronts.fronts([Candidate(**c) for c in found]) == [
+    assert gepa.fronts([Candidate(**c) for c in found]) == [
         sorted(front) for front in peer.per_val_instance_best_candidates.values()
     ]
     assert lab.tree() == peer.best_candidate

@@ -8,10 +8,10 @@ from served import assistant, completion, user
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import reef_jax
-from reef_jax.agent.loop import ToolAgent
 from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.experiments.homework import student
 from reef_jax.experiments.homework.experiment import load_problems
+from reef_jax.rollouts.agent import ToolAgent
 from reef_jax.store.run_directory import RunDirectory
 
 NATURAL = "First 2 + 3 makes five, and then 5 times 4 gives twenty."

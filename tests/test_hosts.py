@@ -8,16 +8,19 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import served
 import tiny
+from safetensors.numpy import load_file
 from test_discovery import LETTERS
 
 import reef_jax
 
 pytestmark = pytest.mark.pods
 
+EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 MESH = {"mesh.data": 1, "mesh.fsdp": 2, "mesh.tensor": 2}
 NOTICE_SECONDS = 30
 REWARD = """
@@ -166,3 +169,39 @@ def test_every_weight_recipe_runs_on_two_processes(folder, tmp_path):
     assert [
         json.loads((tmp_path / name / "summary.json").read_text())["updates"] for name in names
     ] == [2] * 6
+
+
+def test_both_loops_and_an_environment_run_on_two_processes(folder, tmp_path):
+    with served.provider(lambda body: served.completion("Be brief.")) as proposer:
+        common = MESH | {"model.scan_layers": True, "data.eval_size": 2, "search.select_size": 2}
+        common |= {"proposer.url": proposer.url, "proposer.format": "json", "gate.policy": "always"}
+        common |= {"env": "guess_number", "rollout.max_turns": 2, "eval.pass_reward": 2}
+        common |= {"two_loops.budget": 24, "two_loops.rounds": 1, "two_loops.other": "", "steps": 9}
+        common["two_loops.harness_recipe"] = f"{EXAMPLES}/harness_recipe.py:RewriteRules"
+        search = {"recipe": common["two_loops.harness_recipe"], "model.lora_rank": 0, "steps": 1}
+        jobs = [
+            (tiny.recipe_config(name, folder, common | own).to_dict(), str(tmp_path / name))
+            for name, own in (("two_loops", {}), ("search", search))
+        ]
+        script = f"import reef_jax\nfor job in {jobs!r}: reef_jax.run(*job)"
+        with two_processes(["-c", script], tmp_path) as both:
+            assert_exits(both, 0, 600)
+    summaries = [json.loads(Path(workdir, "summary.json").read_text()) for _, workdir in jobs]
+    assert (summaries[0]["arms"]["both"]["verdict"], summaries[1]["verdict"]) == ("both", "harness")
+
+
+def test_each_host_writes_a_share_of_a_release_and_reads_the_others_compiles(
+    folder, tmp_path, monkeypatch, cli
+):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.setenv("JAX_DEBUG_LOG_MODULES", "jax._src.compiler")
+    for steps in (1, 2):
+        config = tiny.config_for(folder, MESH | {"steps": steps})
+        with two_processes(command("run", config, tmp_path / "run"), tmp_path) as both:
+            assert_exits(both, 0)
+    for process in both:
+        assert "compilation cache hit for 'jit_accumulate'" in process.log.read_text()
+    [stored, _] = tmp_path.glob("run/weights/*")
+    shares = [len(load_file(path)) for path in sorted(stored.glob("model-host*"))]
+    assert shares == [10, 10]
+    assert json.loads(cli("audit", tmp_path / "run", "--json").out)["verdict"] == "weights"

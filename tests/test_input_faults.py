@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reef_jax import Task, UserError, load_config, math_reward
-from reef_jax.core.records import Prompt
 from reef_jax.tasks.columns import Columns
 from reef_jax.tasks.prompts import render_prompts
 from reef_jax.tasks.rewards import load_reward
@@ -105,7 +104,7 @@ def test_words_units_and_emphasis_do_not_make_an_expression(response):
     ],
 )
 def test_symbolic_values_are_told_apart_at_any_scale(symbolic, answer, gold, right):
-    assert symbolic(Prompt(Task("", gold), ()), f"\\boxed{{{answer}}}") == right
+    assert symbolic(Task("", gold), f"\\boxed{{{answer}}}") == right
 
 
 @pytest.mark.parametrize(
@@ -137,7 +136,7 @@ def test_saved_data_sets_keep_training_and_held_out_tasks_apart(tmp_path):
     one = datasets.load_from_disk(FAULTS / "saved_dataset")
     datasets.DatasetDict(train=one.select([0]), test=one.select([1])).save_to_disk(tmp_path)
     for folder in (FAULTS / "saved_dataset", tmp_path):
-        train, held_out = load_splits(load_config("base", {"data.train": folder}).data)
+        train, held_out, *_ = load_splits(load_config("base", {"data.train": folder}).data)
         assert sorted(task.question for task in train + held_out) == sorted(one["question"])
 
 
@@ -176,7 +175,7 @@ def test_repeated_held_out_tasks_count_once_even_under_other_ids(rows):
     ):
         data = load_config("base", {"data.eval": path, "data.eval_size": 9}).data
         assert [task.answer for task in load_held_out(data)] == ["20", "21", "22", "23"]
-    assert len(load_held_out(data, recorded=fingerprint(read(path)[:9]))) == 9
+    assert len(load_splits(data, fingerprint(read(path)[:9])).held_out) == 9
 
 
 def test_a_misspelt_answer_column_is_refused_with_the_columns(rows):

@@ -12,9 +12,9 @@ import tiny
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import reef_jax
-from reef_jax.assembly import models
 from reef_jax.core.endpoint import ChatRequest
 from reef_jax.learning.batches import Packing, pack
+from reef_jax.loop import models
 from reef_jax.model.attention import row_attention
 
 pytestmark = pytest.mark.pods

@@ -7,11 +7,11 @@ import optax
 import pytest
 import tiny
 
-from reef_jax.assembly import models
 from reef_jax.core.records import Sample
 from reef_jax.learning import learner as learning
 from reef_jax.learning.batches import Packing, pack
 from reef_jax.learning.losses import score
+from reef_jax.loop import models
 from reef_jax.model import attention
 
 NO_KL = {"loss.kl_coef": 0.0, "loss.log_kl": False}

@@ -12,13 +12,12 @@ import tiny
 
 import reef_jax
 from reef_jax import load_config
-from reef_jax.assembly import searching, weight_recipes
 from reef_jax.cli.arguments import split_overrides
 from reef_jax.cli.main import make_parser
-from reef_jax.core import config_checks, config_values
+from reef_jax.core import config_checks
 from reef_jax.core.config import flatten
+from reef_jax.recipes.weights.discover.problem import load_problem
 from reef_jax.sandbox.processes import Sandbox
-from reef_jax.weight_loop.discover.problem import load_problem
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -63,7 +62,7 @@ def test_every_command_parses_and_its_config_loads(command, examples):
     options = make_parser().parse_args(arguments)
     assert options.command == command[0]
     if getattr(options, "config", None):
-        config_values.check_config(load_config(options.config, overrides))
+        config_checks.check_config(load_config(options.config, overrides))
 
 
 def test_the_commands_run_in_the_order_of_the_manual(cli, examples, tmp_path):
@@ -89,25 +88,6 @@ def test_the_example_program_trains_in_at_most_twenty_lines(examples, folder, mo
     runpy.run_path("train.py", run_name="__main__")
     assert "parameters moved" in capsys.readouterr().out
     assert len(EXAMPLES["train.py"].splitlines()) <= 20
-
-
-def test_the_example_weight_recipe_trains(folder, tmp_path, monkeypatch):
-    names = dict(vars(weight_recipes))
-    [builder] = re.findall(r"```python\n(def _best_of_group.*?)```", MANUAL, re.DOTALL)
-    exec(EXAMPLES["best_of_group.py"] + builder, names)
-    monkeypatch.setitem(weight_recipes.BUILDERS, "best_of_group", names["_best_of_group"])
-    monkeypatch.setitem(config_values.CHOICES, "recipe", ("best_of_group",))
-    monkeypatch.setattr(config_checks, "TRAINING_RECIPES", ("best_of_group",))
-    summary = reef_jax.run(tiny.config_for(folder, {"recipe": "best_of_group"}), tmp_path)
-    assert summary["verdict"] == "weights"
-    assert tiny.metrics_of(tmp_path)[0]["tokens/trained"] <= 2 * 6
-
-
-def test_the_example_harness_recipe_releases_better_rules(lab, monkeypatch):
-    exec(EXAMPLES["rewrite_rules.py"], names := {})
-    monkeypatch.setitem(searching.RECIPES, "reefine", names["RECIPE"])
-    assert lab.run("reefine", [served.completion("HINT " * 5)])["verdict"] == "harness"
-    assert "HINT" in lab.tree()["rules.md"]
 
 
 def test_the_example_problem_loads_and_scores(tmp_path):

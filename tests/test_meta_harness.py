@@ -5,7 +5,7 @@ import pytest
 from searches import by_hints, call, form, number_of, prompt_of, system_of
 from served import completion
 
-from reef_jax.harness_loop.meta_harness.history import Entry, frontier
+from reef_jax.recipes.harness.meta_harness import Entry, frontier
 from reef_jax.store.trees import write_folder
 
 BROWSE = {"meta_harness.form": "browse", "search.kinds": ("rules", "code", "loop")}

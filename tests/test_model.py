@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reef_jax import UserError
-from reef_jax.assembly import models
+from reef_jax.loop import models
 from reef_jax.model.architecture import known_shape
 from reef_jax.model.attention import Layout, packed_attention
 from reef_jax.model.cpu import project

@@ -16,8 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import reef_jax
 from reef_jax.learning.learner import Learner
+from reef_jax.loop import served_training
 from reef_jax.store.records import Records
-from reef_jax.weight_loop import updates
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +135,11 @@ def test_a_failed_update_leaves_the_last_release_serving(client, scenario, monke
 
 @contextlib.contextmanager
 def paused_update(monkeypatch):
-    reached, resume, call = threading.Event(), threading.Event(), updates.Trainer.__call__
+    reached, resume, call = (
+        threading.Event(),
+        threading.Event(),
+        served_training.ServedTraining.propose,
+    )
 
     def pause(*arguments):
         candidate = call(*arguments)
@@ -143,7 +147,7 @@ def paused_update(monkeypatch):
         resume.wait(120)
         return candidate
 
-    monkeypatch.setattr(updates.Trainer, "__call__", pause)
+    monkeypatch.setattr(served_training.ServedTraining, "propose", pause)
     try:
         yield reached
     finally:

@@ -7,6 +7,7 @@ import signal
 import pytest
 import served
 import tiny
+from etils.epath import backend as epath_backend
 
 import reef_jax
 from reef_jax import UserError
@@ -97,3 +98,68 @@ def test_a_url_loses_its_summary_while_its_run_is_unfinished(tmp_path, new_host)
     with (run := RunDirectory(url)).lock():
         run.summary_file.unlink()
     assert not (tmp_path / "bucket" / "summary.json").exists()
+
+
+@pytest.fixture
+def bucket(tmp_path, new_host, monkeypatch):
+    """A URL whose files only `epath` can find, and whose folders list their own markers.
+
+    Checkpoints stay in place, since Orbax writes them through another library.
+    """
+    named, actual = str(tmp_path / "bucket"), str(tmp_path / "objects")
+
+    def moved(method):
+        def call(*arguments, **keywords):
+            paths = (
+                each.replace(named, actual)
+                if isinstance(each, str) and "/checkpoints" not in each
+                else each
+                for each in arguments
+            )
+            result = method(*paths, **keywords)
+            if method.__name__ == "glob":
+                return [each.replace(actual, named) for each in result]
+            is_marked = (
+                method.__name__ == "listdir"
+                and named in arguments[0]
+                and "/checkpoints" not in arguments[0]
+            )
+            return ["", *result] if is_marked else result
+
+        return call
+
+    backend = epath_backend.os_backend
+    for name in epath_backend.Backend.__abstractmethods__:
+        monkeypatch.setattr(backend, name, moved(getattr(backend, name)), raising=False)
+    yield f"file://{named}"
+    assert {path.name for path in (tmp_path / "bucket").glob("*")} <= {"checkpoints"}
+
+
+def test_training_goes_straight_to_a_url_and_is_read_from_there(
+    folder, tmp_path, bucket, new_host, cli
+):
+    settings = SETTINGS | {"model.lora_rank": 0, "reward": "reef_jax:math_reward,random"}
+    reef_jax.run(tiny.config_for(folder, settings | {"steps": 2}), bucket)
+    assert not list(tmp_path.glob("cache/**/*.safetensors"))
+    new_host()
+    assert cli("releases", bucket, "--rollback=1").code == 0
+    assert reef_jax.run(tiny.config_for(folder, settings), bucket)["verdict"] == "weights"
+    new_host()
+    for command in (
+        ["audit", bucket],
+        ["rollouts", bucket],
+        ["eval", f"--workdir={bucket}"],
+        ["export", bucket, tmp_path / "model"],
+        ["report", bucket, f"--out={tmp_path}/report.html"],
+    ):
+        assert (done := cli(*command)).code == 0, done.err
+    assert [line["step"] for line in tiny.metrics_of(tmp_path / "objects")] == [1, 2, 3, 4]
+
+
+def test_a_search_goes_straight_to_a_url(lab, bucket, new_host):
+    lab.workdir = bucket
+    settings = {"data.eval_size": 2, "meta_harness.form": "browse", "steps": 2}
+    summary = lab.run("meta_harness", lambda body: served.completion("Nothing."), settings)
+    assert summary["proposals"]["skipped"] == 2
+    new_host()
+    assert lab.run("meta_harness", [], settings) == summary

@@ -11,18 +11,21 @@ import tiny
 
 import reef_jax
 from reef_jax import Task, UserError, load_config
-from reef_jax.assembly import models
-from reef_jax.core.records import Completion, Prompt
-from reef_jax.learning.advantages import outcome_advantages
+from reef_jax.core.records import Group, Prompt, Sampled, Trajectory
+from reef_jax.learning.advantages import load_advantage
 from reef_jax.learning.scalar_model import WEIGHT, ScalarLearner
+from reef_jax.loop import models
+from reef_jax.recipes.weights import process_rewards
+from reef_jax.recipes.weights.process_rewards import (
+    ProcessRewards,
+    RewardModel,
+    Solution,
+    step_accuracy,
+    step_ends,
+)
 from reef_jax.tasks.labelled_steps import load_labelled, planted
-from reef_jax.weight_loop.process import scorers
-from reef_jax.weight_loop.process.recipe import step_accuracy
-from reef_jax.weight_loop.process.reward_model import RewardModel
-from reef_jax.weight_loop.process.steps import Process, Solution, step_ends
-from reef_jax.weight_loop.rollouts import Group
 
-ARITHMETIC = scorers.by_program("arithmetic", scorers.arithmetic)
+ARITHMETIC = process_rewards.by_program("arithmetic", process_rewards.arithmetic)
 
 
 def decode(ids):
@@ -30,11 +33,12 @@ def decode(ids):
 
 
 def advantages(mode, texts, outcomes, scorer=ARITHMETIC):
-    replies = [Completion(tuple(text.encode()), (), text, "stop") for text in texts]
-    process = Process(load_config("base", {"process.mode": mode}), scorer, decode)
-    [found], metrics = process.advantages(
-        [Group(Prompt(Task("?"), ()), replies, outcomes)], [outcomes]
-    )
+    replies = [
+        Trajectory("?", text, outcome, turns=[Sampled((), text.encode(), (), 1, 1, 0)])
+        for text, outcome in zip(texts, outcomes, strict=True)
+    ]
+    process = ProcessRewards(load_config("base", {"process.mode": mode}), scorer, decode)
+    [found], metrics = process.advantages([Group(Prompt(Task("?"), ()), replies)], [outcomes])
     return found, metrics
 
 
@@ -50,7 +54,9 @@ def test_steps_cover_a_reply_and_each_holds_one_line_that_is_not_blank(text):
 
 def test_with_one_step_each_process_equals_outcome():
     found, _ = advantages("process", ["1 + 1 = 2", "1 + 1 = 3", "1 + 1 = 4"], [1, 0, 0])
-    for own, expected in zip(found, outcome_advantages([1, -1, -1], True), strict=True):
+    for own, expected in zip(
+        found, load_advantage(load_config("base"))([1, -1, -1], []), strict=True
+    ):
         assert own == pytest.approx([expected] * 9)
 
 
@@ -64,13 +70,15 @@ def test_step_scores_prefer_a_late_slip_to_an_early_one_and_outcomes_do_not(mode
 
 
 def test_a_failed_step_score_leaves_its_reply_out_and_a_broken_scorer_stops_the_run():
-    shy = scorers.by_program(
+    shy = process_rewards.by_program(
         "mine", lambda task, steps: None if "?" in steps[-1] else len(steps[-1])
     )
     found, metrics = advantages("process", ["a\n?", "a", "bb"], [1, 1, 1], shy)
     assert (found[0], metrics["process/unscored"]) == (None, 1)
     with pytest.raises(UserError, match=r"process\.scorer=mine failed.*ZeroDivisionError"):
-        advantages("process", ["a"], [1], scorers.by_program("mine", lambda task, steps: 1 / 0))
+        advantages(
+            "process", ["a"], [1], process_rewards.by_program("mine", lambda task, steps: 1 / 0)
+        )
 
 
 @pytest.mark.parametrize(
@@ -81,14 +89,14 @@ def test_a_failed_step_score_leaves_its_reply_out_and_a_broken_scorer_stops_the_
     ],
 )  # fmt: skip
 def test_the_program_checks_plain_sums_and_says_nothing_of_others(step, score):
-    assert scorers.arithmetic(Task("?"), [step]) == score
+    assert process_rewards.arithmetic(Task("?"), [step]) == score
 
 
 def test_planted_errors_are_what_their_labels_say():
     solutions = planted("word_problems_medium", "eval", 100)
     for each in solutions:
         assert each.labels[-1] == (each.task.answer in each.steps[-1].replace(".", "").split())
-        assert not each.labels[0] or scorers.arithmetic(each.task, each.steps[:1]) == 1
+        assert not each.labels[0] or process_rewards.arithmetic(each.task, each.steps[:1]) == 1
     report = step_accuracy(ARITHMETIC, solutions)
     assert report["no_verdict"] >= 1 / 3 and 0.4 < report["accuracy"] < 2 / 3
 

@@ -2,7 +2,7 @@ import pytest
 from searches import by_hints, call, form, prompt_of, skill
 from served import completion
 
-from reef_jax.harness_loop.reefine.recipe import WORD
+from reef_jax.recipes.harness.reefine import WORD
 
 ASKED = {
     "reefine.requests": ("Always sign off.",),

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 from reef_jax import RunError, Task, UserError
-from reef_jax.core.records import Prompt
 from reef_jax.tasks.rewards import Reward, load_reward
 from reef_jax.tasks.symbolic import SymbolicChecker
 
-PROMPT = Prompt(Task("Name a colour.", "red", {"level": 3}, "tasks.csv, line 2"), ())
+TASK = Task("Name a colour.", "red", {"level": 3}, "tasks.csv, line 2")
 
 
 @pytest.fixture
@@ -26,8 +25,8 @@ def write_reward(tmp_path, monkeypatch):
 def test_a_users_function_gets_the_task_and_the_text(write_reward, name):
     write_reward("def score(task, text):\n    return (text == task.answer) * task['level']")
     reward = load_reward(name)
-    reward.check_golds([PROMPT.task])
-    assert (reward(PROMPT, "red"), reward(PROMPT, "blue")) == (3.0, 0.0)
+    reward.check_golds([TASK])
+    assert (reward(TASK, "red"), reward(TASK, "blue")) == (3.0, 0.0)
 
 
 @pytest.mark.parametrize(
@@ -50,18 +49,18 @@ def test_a_reward_that_cannot_be_loaded_says_why(write_reward, source, name, mes
 def test_a_reward_that_fails_is_an_error_with_its_line_and_never_a_zero(write_reward, body):
     write_reward(f"def score(task, text):\n    {body}")
     with pytest.raises(UserError, match=r"tasks.csv, line 2.*my_rewards.py, line 2"):
-        load_reward("my_rewards:score")(PROMPT, "red")
+        load_reward("my_rewards:score")(TASK, "red")
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), "1", [1.0], np.ones(2), 10**400])
 def test_a_reward_must_be_a_finite_number(value):
     with pytest.raises(UserError, match="Return a finite number"):
-        Reward("my:reward", lambda task, text: value)(PROMPT, "red")
+        Reward("my:reward", lambda task, text: value)(TASK, "red")
 
 
 def test_prose_in_a_gold_field_is_reported_with_its_line():
     with pytest.raises(UserError, match=r"tasks.csv, line 2: .*gold answer 'red'"):
-        load_reward("math").check_golds([Task("?", "4"), PROMPT.task])
+        load_reward("math").check_golds([Task("?", "4"), TASK])
 
 
 def test_symbolic_answers_are_compared_by_value_from_threads():
@@ -77,7 +76,7 @@ def test_symbolic_answers_are_compared_by_value_from_threads():
         (r"\pi", r"<think>\boxed{\pi}", 0),
     ]
     with ThreadPoolExecutor(4) as pool:
-        got = pool.map(lambda case: reward(Prompt(Task("?", case[0]), ()), case[1]), cases)
+        got = pool.map(lambda case: reward(Task("?", case[0]), case[1]), cases)
     assert list(got) == [case[2] for case in cases]
     reward.check_golds([Task("?", r"\frac{\pi}{2}")])
     with pytest.raises(UserError, match="cannot read"):

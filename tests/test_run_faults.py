@@ -16,15 +16,14 @@ import tiny
 
 import reef_jax
 from reef_jax import RunError, Task, UserError
-from reef_jax.agent.harness import load_harness
 from reef_jax.core import preemption
-from reef_jax.core.records import Prompt
-from reef_jax.harness_loop.confirmation import compare
+from reef_jax.rollouts.evaluation import STORED, compare_sides
+from reef_jax.rollouts.harness import load_harness
 from reef_jax.store.metrics import read_metrics
 from reef_jax.tasks.rewards import Reward, load_reward
 
 FAULTS = Path(__file__).parent / "data" / "faults"
-PROMPT = Prompt(Task("?", "7", origin="tasks.csv, line 2"), ())
+TASK = Task("?", "7", origin="tasks.csv, line 2")
 LORA = {"model.lora_rank": 4}
 
 
@@ -42,9 +41,9 @@ def reward_file(tmp_path, monkeypatch):
 
 def test_an_async_reward_is_awaited_and_its_failure_is_named(reward_file):
     reward = load_reward(f"{FAULTS}/async_reward.py:score")
-    assert (reward(PROMPT, "7"), reward(PROMPT, "8")) == (1, 0)
+    assert (reward(TASK, "7"), reward(TASK, "8")) == (1, 0)
     with pytest.raises(UserError, match=r"own.py, line 4: ZeroDivisionError"):
-        load_reward(reward_file("1 / 0", kind="async def"))(PROMPT, "7")
+        load_reward(reward_file("1 / 0", kind="async def"))(TASK, "7")
 
 
 HANGS = {
@@ -58,10 +57,10 @@ HANGS = {
 
 @pytest.mark.parametrize("name", HANGS)
 def test_a_reward_that_never_returns_times_out_and_names_the_task(reward_file, name):
-    reward = load_reward(reward_file(*HANGS[name], kind="async def" if name == "async" else "def"))
-    reward.timeout = 0.2
+    reference = reward_file(*HANGS[name], kind="async def" if name == "async" else "def")
+    reward = load_reward(reference, reef_jax.load_config("base", {"reward_timeout": 0.2}))
     with pytest.raises(RunError, match=r"passed reward_timeout=0.2 seconds on tasks.csv, line 2"):
-        reward(PROMPT, "7")
+        reward(TASK, "7")
     assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
 
 
@@ -69,7 +68,7 @@ def test_episodes_that_queue_behind_a_hung_reward_do_not_each_wait_again():
     released, calls = threading.Event(), []
     reward = Reward("own:f", lambda task, text: calls.append(released.wait()), timeout=0.2)
     with ThreadPoolExecutor(8) as pool:
-        errors = [pool.submit(reward, PROMPT, "7") for _ in range(8)]
+        errors = [pool.submit(reward, TASK, "7") for _ in range(8)]
     released.set()
     time.sleep(0.1)
     assert {type(each.exception()) for each in errors} == {RunError} and len(calls) == 1
@@ -79,7 +78,7 @@ def test_no_thread_goes_on_waiting_for_a_hung_reward_once_the_run_has_ended():
     released = threading.Event()
     reward = Reward("own:f", lambda task, text: released.wait(), timeout=60)
     with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(reward, PROMPT, "7")
+        waiting = pool.submit(reward, TASK, "7")
         reward.close()
         assert isinstance(waiting.exception(timeout=10), RunError)
     released.set()
@@ -129,7 +128,7 @@ def test_a_constant_reward_moves_nothing_and_is_warned_of(
 @pytest.mark.parametrize("value", [1e308, -1e39])
 def test_a_reward_too_large_for_float32_is_refused(value):
     with pytest.raises(UserError, match=r"tasks.csv, line 2. Return a finite number within"):
-        Reward("own:f", lambda task, text: value)(PROMPT, "7")
+        Reward("own:f", lambda task, text: value)(TASK, "7")
 
 
 def test_a_run_goes_on_with_other_memory_settings_a_damaged_log_and_the_callers_mesh(
@@ -173,13 +172,15 @@ def test_a_harness_folder_loads_with_what_people_keep_beside_it(tmp_path, caplog
 
 def test_a_dropped_pair_counts_in_neither_score():
     def side(*scores):
-        episode = {"completion_tokens": 1, "end_reason": "answer"}
+        episode = dict.fromkeys(STORED, "") | {"completion_tokens": 1, "end_reason": "answer"}
         return [
             {"gold": "7", "episodes": [episode | {"score": s, "answer": "7" if s else ""}]}
             for s in scores
         ]
 
-    summary = compare(reef_jax.load_config("base"), side(1, *[1, 0] * 9), side(None, *[1, 0] * 9))
+    summary = compare_sides(
+        reef_jax.load_config("base"), side(1, *[1, 0] * 9), side(None, *[1, 0] * 9)
+    )
     assert (summary["eval_size"], summary["eval_dropped"]) == (18, 1)
     scores = [
         f"{name}_{when}" for name in ("eval", "anywhere", "reward") for when in ("before", "after")

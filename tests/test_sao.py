@@ -13,8 +13,8 @@ import reef_jax
 from reef_jax import UserError
 from reef_jax.learning import losses
 from reef_jax.learning.advantages import gae
+from reef_jax.recipes.weights.sao import Sao
 from reef_jax.store.run_directory import RunDirectory
-from reef_jax.weight_loop.sao.recipe import Sao
 
 NUMBERS = st.floats(-2, 2)
 
@@ -82,7 +82,7 @@ def test_warm_up_moves_only_the_critic_and_a_kill_loses_no_rollout(
     kill, folder, tmp_path, cli, monkeypatch
 ):
     config = tiny.recipe_config("sao", folder, {"steps": 7, "release.every": 2, "sao.in_flight": 8})
-    kill(config, tmp_path, "reef_jax.weight_loop.sao.recipe:Sao", "gather", 5)
+    kill(config, tmp_path, "reef_jax.recipes.weights.sao:Sao", "sample", 5)
     recalled, notes, real = [], [], Sao.remember
     recall = Sao.recall
     monkeypatch.setattr(
@@ -95,7 +95,7 @@ def test_warm_up_moves_only_the_critic_and_a_kill_loses_no_rollout(
     assert [line["version"] for line in lines] == [0, 0, 1, 2, 3, 4, 5]
     assert saved["batches"] >= 3 and len(saved["queue"]) + len(saved["unfinished"]) == 8
     used = 2 * 7 + sum(line["staleness/dropped"] for line in lines)
-    assert used + len(last["queue"]) + len(last["unfinished"]) == last["dealt"]
+    assert used + len(last["queue"]) + len(last["unfinished"]) == last["cursor"]
     warm_up, whole = (json.loads(cli("audit", tmp_path, 0, n, "--json").out) for n in (1, "head"))
     assert (warm_up["verdict"], whole["verdict"]) == ("nothing", "weights")
     assert warm_up["companions"]["critic"] > 0

@@ -52,7 +52,7 @@ def test_ten_times_the_length_takes_at_most_ten_times_the_workspace(opened, fold
         sample = tiny.sample(0, length // 2, length // 2)
         [batch] = pack([sample], Packing(1, 256, length), "seq_mean", norm=1)
         programs = (
-            step.gradients.accumulate.jitted.lower(weights, weights, {}, batch),
+            step.gradients.accumulate.lower(weights, weights, {}, batch),
             jax.jit(decode.prefill, static_argnums=0).lower(
                 model.policy, weights, jnp.zeros((1, length), jnp.int32)
             ),

@@ -29,12 +29,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import reef_jax
 from reef_jax import RunError, UserError, load_config
-from reef_jax.agent.harness import KINDS, read_harness
-from reef_jax.assembly import searching
-from reef_jax.core import config_values
-from reef_jax.harness_loop.patches import Admission, UnusableError
-from reef_jax.harness_loop.replies import fenced_text, json_object
-from reef_jax.harness_loop.traces import as_data
+from reef_jax.core import config_checks
+from reef_jax.recipes.harness.patches import Admission, UnusableError
+from reef_jax.recipes.harness.proposer import as_data, fenced_text, json_object
+from reef_jax.rollouts.harness import KINDS, read_harness
 from reef_jax.store.trees import diff, read_folder, write_folder
 
 SEALED = {"data.eval_size": 10}
@@ -310,7 +308,7 @@ def test_an_interview_asks_one_thing_at_a_time_and_keeps_only_verified_examples(
     assert text.count("A: HINT: it is 1") == 2 and "it is 0" not in text
 
 
-@pytest.mark.parametrize("recipe", config_values.HARNESS_RECIPES)
+@pytest.mark.parametrize("recipe", ["reefine", "skillclaw", "gepa", "meta_harness"])
 def test_each_shipped_recipe_runs_on_the_engine_and_moves_no_parameter(cli, tmp_path, recipe):
     model = served.write_reciter(
         tmp_path / "model", [b"create_skill", b" 0", b" rules.md", b" Be 7."]
@@ -334,12 +332,12 @@ def test_each_shipped_recipe_runs_on_the_engine_and_moves_no_parameter(cli, tmp_
 
 
 def test_weights_that_change_in_memory_void_the_run(tmp_path, monkeypatch):
-    def meddle(search, parts, *rest):
-        weights = parts.proposer.held.weights
+    def meddle(search, done):
+        weights = search.parts.proposer.held.weights
         weights[min(weights)] += 1e-3
         return {}
 
-    monkeypatch.setattr(searching, "run_search", meddle)
+    monkeypatch.setattr("reef_jax.loop.run.drive", meddle)
     model = served.write_reciter(tmp_path / "model", [b"7"])
     config = load_config("gepa", {"model.name": model, "server.slots": 1, "data.train_size": 8})
     with pytest.raises(RunError, match="weights in memory changed"):
@@ -397,7 +395,7 @@ def test_a_diff_is_one_that_git_applies(tmp_path):
 
 
 def test_the_config_knows_every_kind_of_file():
-    assert load_config("base").search.kinds == config_values.FILE_KINDS == tuple(KINDS)
+    assert load_config("base").search.kinds == config_checks.FILE_KINDS == tuple(KINDS)
 
 
 def test_weights_that_the_gate_turned_down_do_not_go_live_with_new_files(lab):

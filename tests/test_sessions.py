@@ -3,8 +3,8 @@ from hypothesis import strategies as st
 from served import assistant, user
 
 from reef_jax.core.reply_format import tool_call
+from reef_jax.recipes.weights.openclaw import Sessions, Turn
 from reef_jax.store.records import Status
-from reef_jax.weight_loop.openclaw.sessions import Sessions, Turn
 
 
 class Traffic:

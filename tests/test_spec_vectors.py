@@ -17,7 +17,7 @@ from reef_jax.learning import advantages, losses
 from reef_jax.learning.batches import sample_weights
 from reef_jax.learning.losses import read_logits
 from reef_jax.learning.scalar_model import scalar_loss
-from reef_jax.weight_loop.discover.archive import Archive, State, Visit
+from reef_jax.recipes.weights.discover.recipe import Archive, State, Visit
 
 DEFAULT = Path(__file__).parent / "data" / "weight-recipes.json"
 VECTORS = json.loads(Path(os.environ.get("REEF_SPEC_VECTORS") or DEFAULT).read_text())

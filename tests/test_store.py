@@ -7,9 +7,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from reef_jax import UserError, load_config
 from reef_jax.core.releases import BaseModel, Lora, ReleaseWeights
-from reef_jax.core.statistics import paired_interval, wilson_interval
+from reef_jax.rollouts.evaluation import paired_interval, wilson_interval
 from reef_jax.store.metrics import MetricsLog
 from reef_jax.store.run_directory import RunDirectory
+from reef_jax.store.trees import write_folder
 
 BASE = BaseModel("owner/model", "abc", "0" * 64, 10)
 
@@ -54,7 +55,7 @@ def test_history_only_grows_and_each_release_names_its_parent(tmp_path_factory, 
     run = RunDirectory(tmp_path_factory.mktemp("run"))
     history = run.releases()
     for name in ("start", *map(str, range(len(actions)))):
-        (run.weights / name).mkdir(parents=True)
+        write_folder(run.weights / name, {"model.safetensors": ""})
     expected = [history.publish("creation", 0, weights("start"))]
     for step, target in enumerate(actions):
         if target is None:

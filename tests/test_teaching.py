@@ -6,11 +6,11 @@ import served
 import tiny
 from served import assistant, user
 
-from reef_jax.assembly import models
 from reef_jax.core.endpoint import Query
 from reef_jax.learning.scorer import LocalScorer, relative_change
+from reef_jax.loop import models
+from reef_jax.recipes.weights.openclaw import Teaching, with_hint
 from reef_jax.store.records import Record, Status
-from reef_jax.weight_loop.openclaw.teaching import Teaching, with_hint
 
 HINT, REPLY = "Answer in one word.", tiny.ids(10)
 

@@ -13,9 +13,9 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
 from tokenizers.models import BPE
 
 from reef_jax import load_config
-from reef_jax.assembly import models
 from reef_jax.core.config import differences
 from reef_jax.core.records import Request, Sample, SamplingSettings, Task
+from reef_jax.loop import models
 from reef_jax.model.attention import Layout, packed_attention
 from reef_jax.model.tensor_files import write_tensors
 
@@ -228,3 +228,10 @@ def flags(config):
     """The command-line arguments that turn `base` into `config`."""
     changed = differences(load_config("base"), config)
     return ["--config=base", *(f"--config.{key}={value}" for key, (_, value) in changed.items())]
+
+
+def rollouts(config, sampler, reward):
+    from reef_jax.rollouts.environments import Environment
+    from reef_jax.rollouts.rollout import Rollouts
+
+    return Rollouts(config, Environment(config, reward), sampler)

@@ -19,7 +19,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from reef_jax.assembly import models
 from reef_jax.core.config import load_config
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError
@@ -27,6 +26,7 @@ from reef_jax.core.records import Sample
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.learning.batches import Microbatch, Packing, pack
 from reef_jax.learning.losses import score
+from reef_jax.loop import models
 from reef_jax.model.architecture import KNOWN_SHAPES, Architecture, known_shape
 from reef_jax.model.decoder import Policy, Weights
 from reef_jax.model.runtime import prepare_runtime
@@ -119,8 +119,8 @@ def serve_and_learn(shape: Architecture) -> Json:
     """A real server takes chats and their scores, trains by SAO, and serves the new release."""
     import httpx
 
-    from reef_jax.assembly.service import running_server
     from reef_jax.checkpoints.audit import audit
+    from reef_jax.loop.serve import running_server
     from reef_jax.serving.server import configured_tokens
     from reef_jax.store.metrics import read_metrics
     from reef_jax.store.run_directory import RunDirectory

@@ -9,9 +9,9 @@ from typing import Any
 import httpx
 from ml_collections import ConfigDict
 
-from reef_jax.assembly.service import running_server
 from reef_jax.core.config import with_overrides
 from reef_jax.core.errors import RunError, UserError
+from reef_jax.loop.serve import running_server
 from reef_jax.serving.server import configured_tokens
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.tasks.sources import Source, read_tasks

@@ -15,21 +15,22 @@ import numpy as np
 import psutil
 from ml_collections import ConfigDict
 
-from reef_jax.assembly import models
 from reef_jax.core.config import with_overrides
-from reef_jax.core.config_checks import check_training_config
 from reef_jax.core.records import Prompt, Request, SamplingSettings, Task
+from reef_jax.loop import models
+from reef_jax.loop.training import take_step
 from reef_jax.model.architecture import known_shape
 from reef_jax.model.cpu import matmul_precision
-from reef_jax.model.decoder import Weights, costs_of
+from reef_jax.model.decoder import Weights, costs_of, in_compute_type
 from reef_jax.model.runtime import prepare_runtime
-from reef_jax.model.weights import in_compute_type, new_adapter, random_base
+from reef_jax.model.weights import new_adapter, random_base
+from reef_jax.recipes import checked_recipe
+from reef_jax.recipes.weights.grpo import Grpo
+from reef_jax.rollouts.environments import Environment
+from reef_jax.rollouts.rollout import Rollouts
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.tasks.rewards import load_reward
 from reef_jax.tasks.sources import Source, read_tasks
-from reef_jax.weight_loop.grpo import Grpo
-from reef_jax.weight_loop.loop import take_step
-from reef_jax.weight_loop.rollouts import Rollouts
 
 TRIES = 5
 
@@ -106,9 +107,12 @@ def open_subject(
         "sampling.min_new_tokens": config.sampling.max_new_tokens,
         "sampling.stop": (),
         "rollout.mask_truncated": False,
+        "rollout.agent": False,
+        "env": "",
+        "agent.tools": (),
     }
     config = with_overrides(config, full_length)
-    check_training_config(config)
+    checked_recipe(config)
     lora, count = models.configured_lora(config), config.rollout.prompts
     if random_weights:
         architecture = known_shape(config.model.name)
@@ -138,15 +142,16 @@ def time_steps(config: ConfigDict, *, steps: int, **choice: Any) -> dict[str, An
     """Medians over `steps` steps on the same prompts, after one step that compiles."""
     subject, base = open_subject(config, **choice)
     config, policy = subject.config, subject.sampler.policy
-    recipe = Grpo(config, subject.prompts, Rollouts(subject.sampler, load_reward("random")))
+    env = Environment(config, load_reward("random"))
+    recipe = Grpo(config, subject.prompts, Rollouts(config, env, subject.sampler))
     learner, params = models.make_learner(config, policy, base)
     state, cursor, history = learner.init(params), 0, []
     del base, params
     waited = time.time() - psutil.Process().create_time()
     with _compile_times() as compiles:
         for _ in range(1 + steps):
-            state, gathered, metrics = take_step(recipe, learner, state, cursor)
-            cursor = gathered.cursor
+            state, batch, metrics = take_step(recipe, learner, state, cursor)
+            cursor = batch.cursor
             history.append(metrics)
     peak = peak_memory()
     del state

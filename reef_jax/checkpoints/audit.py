@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from reef_jax.checkpoints.release_tensors import open_trained
+from reef_jax.core import hosts
 from reef_jax.core.errors import UserError
 from reef_jax.core.releases import Release, ReleaseWeights
 
@@ -102,10 +103,11 @@ def audit(root: Path, before: Release, after: Release) -> Audit:
 
 def _changes(root: Path, old: ReleaseWeights, new: ReleaseWeights) -> list[TensorChange]:
     old_tensors, new_tensors = open_trained(root, old), open_trained(root, new)
-    return [
-        compare_tensors(name, old_tensors.read(name), new_tensors.read(name))
-        for name in sorted(old_tensors.shapes.keys() & new_tensors.shapes.keys())
-    ]
+
+    def compare(names: Sequence[str]) -> list[TensorChange]:
+        return [compare_tensors(n, old_tensors.read(n), new_tensors.read(n)) for n in names]
+
+    return hosts.share_out(compare, sorted(old_tensors.shapes.keys() & new_tensors.shapes.keys()))
 
 
 def compare_tensors(name: str, old: np.ndarray, new: np.ndarray) -> TensorChange:

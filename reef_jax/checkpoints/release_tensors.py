@@ -1,16 +1,21 @@
 """Stores the tensors of releases by content hash, and opens them only if the hash still holds."""
 
-import os
-import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from safetensors import SafetensorError
-
+from reef_jax.core import hosts
 from reef_jax.core.errors import UserError
 from reef_jax.core.releases import BaseModel, ReleaseWeights
+from reef_jax.core.text_files import remove_folder
 from reef_jax.model.hub import find_model
-from reef_jax.model.tensor_files import NamedTensors, TensorFolder, write_tensors
+from reef_jax.model.tensor_files import (
+    NamedTensors,
+    TensorFolder,
+    hash_when_written,
+    is_whole,
+    write_tensors,
+)
 
 
 class ReleaseTensors(NamedTuple):
@@ -18,29 +23,21 @@ class ReleaseTensors(NamedTuple):
     adapter: TensorFolder | None
 
 
-def store_tensors(root: Path, tensors: NamedTensors) -> str:
+def store_tensors(root: Path, tensors: Callable[[], NamedTensors]) -> str:
     """Returns the content hash. Equal content is stored once."""
-    staging = root / ".staging"
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
-    try:
+    folder = root / hash_when_written(tensors())
+    if not hosts.on_leader(is_whole)(folder):
+        hosts.on_each(lambda: folder.mkdir(parents=True, exist_ok=True))
         try:
-            write_tensors(staging, tensors)
-        except SafetensorError as error:  # Its own type, even for a full disk.
-            raise OSError(f"Cannot write to {root}: {error}") from error
-        for path in staging.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        content_hash = TensorFolder(staging).content_hash()
-        if not (root / content_hash).exists():
-            staging.rename(root / content_hash)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-    return content_hash
+            write_tensors(folder, tensors())
+        except OSError:  # Most likely the disk is full.
+            hosts.on_leader(remove_folder)(folder)
+            raise
+    return folder.name
 
 
 def open_stored(root: Path, content_hash: str) -> TensorFolder:
-    if not (root / content_hash).is_dir():
+    if not is_whole(root / content_hash):
         raise UserError(f"The tensors {root / content_hash} are gone; see release.keep.")
     return _verified(TensorFolder(root / content_hash), content_hash)
 

@@ -3,63 +3,46 @@
 Each host writes and reads its own shards, so with several the folder must be shared.
 """
 
-import itertools
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from reef_jax.core import hosts
 from reef_jax.core.errors import RunError, UserError
-from reef_jax.model.hosts.calls import on_all_hosts
+from reef_jax.core.text_files import children
 
 FORMAT_VERSION = 1
-
-_managers: dict[int, ocp.CheckpointManager] = {}  # This host's, by the number that all hosts use.
-_numbers = itertools.count()
 
 
 class Checkpoints:
     """Saves in the background. A failed save raises at the next save, or on closing."""
 
     def __init__(self, folder: epath.PathLike, *, keep: int) -> None:
-        self._folder, self._number = epath.Path(folder), next(_numbers)
+        self._folder = epath.Path(folder)
         _remove_unfinished(self._folder)
-        on_all_hosts(self._open, keep)
+        policy = ocp.checkpoint_managers.LatestN(keep)
+        options = ocp.CheckpointManagerOptions(preservation_policy=policy)
+        self._manager = ocp.CheckpointManager(self._folder, options=options)
 
     def latest_step(self) -> int | None:
-        return _managers[self._number].latest_step()
-
-    def save(self, step: int, arrays: Any, progress: dict[str, Any]) -> None:
-        self.wait()
-        on_all_hosts(self._save, step, arrays, progress)
+        return self._manager.latest_step()
 
     def restore(self, step: int, like: Any) -> tuple[Any, dict[str, Any]]:
         """Restores into the shardings of `like`, whatever the devices were when it was saved."""
-        progress = on_all_hosts(self._restore, step, "progress", None)
+        progress = self._restore(step, "progress", None)
         if (version := progress.pop("format_version")) > FORMAT_VERSION:
             raise UserError(f"{self._folder} has format version {version}. Upgrade reef_jax.")
-        return on_all_hosts(self._restore, step, "arrays", like), progress
+        return self._restore(step, "arrays", like), progress
 
-    def wait(self) -> None:
-        on_all_hosts(self._wait)
-
-    def close(self) -> None:
+    def save(self, step: int, arrays: Any, progress: dict[str, Any]) -> None:
         self.wait()
-        on_all_hosts(self._close)
-
-    def _open(self, keep: int) -> None:
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=ocp.checkpoint_managers.LatestN(keep)
-        )
-        _managers[self._number] = ocp.CheckpointManager(self._folder, options=options)
-
-    def _save(self, step: int, arrays: Any, progress: dict[str, Any]) -> None:
         content = ocp.args.Composite(
             arrays=ocp.args.StandardSave(arrays),
             progress=ocp.args.JsonSave({"format_version": FORMAT_VERSION, **progress}),
         )
-        if not _managers[self._number].save(step, args=content, force=True):
+        if not self._manager.save(step, args=content, force=True):
             raise RunError(f"Orbax did not save step {step} in {self._folder}.")
 
     def _restore(self, step: int, item: str, like: Any) -> Any:
@@ -68,28 +51,28 @@ class Checkpoints:
         )
         wanted = ocp.args.JsonRestore() if like is None else ocp.args.StandardRestore(target)
         try:
-            return _managers[self._number].restore(step, args=ocp.args.Composite(**{item: wanted}))[
-                item
-            ]
+            return self._manager.restore(step, args=ocp.args.Composite(**{item: wanted}))[item]
         except Exception as error:  # Orbax and TensorStore raise plain types.
             raise RunError(
                 f"Cannot read the checkpoint {self._folder / str(step)}: {error}. Move that folder "
                 "away to resume from the one before it."
             ) from error
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         try:
-            _managers[self._number].wait_until_finished()
+            self._manager.wait_until_finished()
         except Exception as error:
             raise RunError(f"A checkpoint could not be saved in {self._folder}: {error}") from error
 
-    def _close(self) -> None:
-        _managers.pop(self._number).close()
+    def close(self) -> None:
+        self.wait()
+        self._manager.close()
 
 
+@hosts.on_leader
 def _remove_unfinished(folder: epath.Path) -> None:
     """Orbax would take an empty folder named like a step for that step's checkpoint."""
-    for path in folder.iterdir() if folder.is_dir() else ():
-        is_empty_step = path.name.isdigit() and path.is_dir() and not any(path.iterdir())
+    for path in children(folder):
+        is_empty_step = path.name.isdigit() and path.is_dir() and not children(path)
         if is_empty_step or ".orbax-checkpoint-tmp" in path.name:
             path.rmtree()

@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reef_jax.cli.arguments import Commands, add_command, printable
-from reef_jax.core.config_values import HARNESS_RECIPES
+from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
+from reef_jax.core.reply_format import with_calls_as_text
+from reef_jax.recipes import stored_changes
 from reef_jax.store.records import DAY, Records
 from reef_jax.store.releases import ReleaseHistory
+from reef_jax.store.rollouts import read_rollouts, rollout_files
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import diff, export_tree, open_tree
 
@@ -27,6 +30,7 @@ LARGEST_CHANGES = 10
 def add_commands(commands: Commands) -> None:
     _add_audit(commands)
     _add_history(commands)
+    _add_rollouts(commands)
     _add_records(commands)
     _add_report(commands)
 
@@ -151,7 +155,7 @@ def export(options: argparse.Namespace) -> None:
     run = RunDirectory.existing(options.workdir)
     release = run.releases(options.scenario).find(options.release)
     # A search's product is its files. Its weights are those that it was given.
-    if options.harness or run.config().recipe in HARNESS_RECIPES:
+    if options.harness or stored_changes(run) == "files":
         export_tree(options.out, open_tree(run.files, release.files))
     else:
         from reef_jax.checkpoints.export import export_release
@@ -161,6 +165,48 @@ def export(options: argparse.Namespace) -> None:
         if release.files:
             print("These weights go with harness files, which `export --harness` writes.")
     print(f"Wrote release {release.id} to {options.out}")
+
+
+def _add_rollouts(commands: Commands) -> None:
+    parser = add_command(commands, "rollouts", rollouts)
+    parser.add_argument("workdir", metavar="D", help="a run directory")
+    parser.add_argument("--step", type=int, metavar="N", help="only this step's")
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line")
+
+
+def rollouts(options: argparse.Namespace) -> None:
+    """Print the conversations that a run drew, with their rewards and advantages."""
+    run = RunDirectory.existing(options.workdir)
+    run.releases()  # It names the arms, if this is a comparison.
+    if not (files := rollout_files(run.rollouts)):
+        raise UserError(
+            f"{options.workdir} has no rollouts. `run` keeps them, up to rollout.keep a step."
+        )
+    if options.step is not None and options.step not in files:
+        raise UserError(
+            f"Step {options.step} has no rollouts. They are from step {min(files)} to {max(files)}."
+        )
+    for path in files.values() if options.step is None else [files[options.step]]:
+        for row in read_rollouts(path):
+            print(json.dumps(row) if options.json else printable(_conversation(row)))
+
+
+def _conversation(row: Json) -> str:
+    figures = {"reward": row["reward"], **(row["rewards"] if len(row["rewards"]) > 1 else {})}
+    shown = ", ".join(
+        f"{k} {'none' if v is None else f'{v:.4g}'}"
+        for k, v in (figures | {"advantage": row["advantage"]}).items()
+    )
+    lines = [f"Step {row['step']}, group {row['group']}: {shown}, {row['finish_reason']}"]
+    for message in row["messages"]:
+        thought = (
+            f"<think>{message['reasoning_content']}</think>"
+            if message.get("reasoning_content")
+            else ""
+        )
+        text = thought + with_calls_as_text(message)
+        lines.append(f"  {message['role']}: " + text.replace("\n", "\n    "))
+    return "\n".join([*lines, ""])
 
 
 def _add_records(commands: Commands) -> None:

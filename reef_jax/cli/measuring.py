@@ -6,7 +6,6 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from reef_jax.assembly.launched import on_launched_hosts
 from reef_jax.bench.plan import isolated
 from reef_jax.cli.arguments import Commands, add_command, add_config
 from reef_jax.core.config import load_config
@@ -53,7 +52,9 @@ def bench(options: argparse.Namespace) -> None:
     if options.clients < 0 or (options.clients and options.random_weights):
         raise UserError("--clients must be at least 1, and needs a real model's tokenizer.")
     config = load_config(options.config, options.overrides)
-    report = on_launched_hosts(lambda: _measure(config, options))
+    from reef_jax.loop.run import launched
+
+    report = launched(lambda: _measure(config, options))
     if options.json:
         print(json.dumps(report))
         return
@@ -116,6 +117,8 @@ def _table(report: dict[str, Any]) -> str:
         note = ", ".join(f"{count} {kind}" for kind, count in counts.items())
         note = note if entry["compiled"] else "or more; not compiled"
         lines.append(f"  {name:<24}{_gib(entry['bytes']):>10}  {note}")
+    lines.append("On disk:")
+    lines += [f"  {name:<24}{_gib(size):>10}" for name, size in report["disk_bytes"].items()]
     lines.append("A roofline estimate, not a measurement. A real run is slower:")
     lines += [f"  {name:<28}{value:.3g}" for name, value in report["roofline_estimate"].items()]
     verdict = "fits in" if report["fits"] else "does not fit in"

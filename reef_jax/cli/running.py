@@ -13,12 +13,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 import reef_jax
-from reef_jax.assembly.launched import on_launched_hosts
 from reef_jax.cli.arguments import Commands, add_command, add_config, add_release, chosen_release
 from reef_jax.cli.inspecting import described
-from reef_jax.core import preemption
-from reef_jax.core.config import load_config, with_overrides
-from reef_jax.core.config_values import HARNESS_RECIPES
+from reef_jax.core import hosts, preemption
+from reef_jax.core.config import flatten, load_config, with_overrides
 from reef_jax.core.errors import UserError
 from reef_jax.store.run_directory import RunDirectory
 
@@ -42,10 +40,15 @@ def evaluate(options: argparse.Namespace) -> None:
     if options.config:
         config = load_config(options.config, options.overrides)
     elif options.workdir:
-        config = with_overrides(RunDirectory.existing(options.workdir).config(), options.overrides)
+        stored = flatten(RunDirectory.existing(options.workdir).config())
+        if not stored["env"] and stored["reward"] == load_config("base").reward:
+            del stored["reward"]  # So that it is not applied to an env that a flag gives.
+        config = with_overrides(stored, options.overrides)
     else:
         raise UserError("Give --config, or --workdir to use that run's config.")
-    report = on_launched_hosts(lambda: _report(config, options.workdir, release))
+    from reef_jax.loop.run import launched, score
+
+    report = launched(lambda: score(config, options.workdir, release))
     if options.json:
         print(json.dumps(report))
         return
@@ -55,16 +58,6 @@ def evaluate(options: argparse.Namespace) -> None:
         for name, value in own.items():
             if isinstance(value, float):
                 print(f"  {name:<11}{with_interval(own, name)}")
-
-
-def _report(config: ConfigDict, workdir: str | None, release: str) -> dict[str, Any]:
-    if config.recipe in HARNESS_RECIPES:
-        from reef_jax.assembly import searching
-
-        return searching.evaluate(config, workdir, release)
-    from reef_jax.assembly import training
-
-    return training.evaluate(config, workdir, release).report()
 
 
 def with_interval(figures: Mapping[str, Any], name: str) -> str:
@@ -185,13 +178,17 @@ def _add_serve(commands: Commands) -> None:
 def serve(options: argparse.Namespace) -> None:
     """Serve chats, record them, and learn from them with the config's recipe."""
     config = load_config(options.config, options.overrides)
-    on_launched_hosts(lambda: _serve(config, options.workdir))
+    from reef_jax.loop.run import launched
+
+    launched(lambda: _serve(config, options.workdir), options.workdir)
 
 
 def _serve(config: ConfigDict, workdir: str) -> None:
-    from reef_jax.assembly.service import running_server
+    from reef_jax.loop.serve import running_server
 
     with running_server(config, RunDirectory(workdir)) as url:
+        if not hosts.is_leader():
+            return
         stop = threading.Event()
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: stop.set())

@@ -2,14 +2,12 @@
 
 import argparse
 import contextlib
-import functools
 import json
 import sys
 import textwrap
 from pathlib import Path
 from typing import Any
 
-from reef_jax.agent.logs import as_line
 from reef_jax.cli.arguments import (
     Commands,
     add_command,
@@ -18,17 +16,21 @@ from reef_jax.cli.arguments import (
     chosen_release,
     printable,
 )
+from reef_jax.core import plugins
 from reef_jax.core.config import load_config, with_overrides
 from reef_jax.core.errors import RunError, UserError
-from reef_jax.core.records import Message, Prompt, Request, Stream, Task
-from reef_jax.core.reply_format import with_calls_as_text
+from reef_jax.core.records import Message, Request, Stream, Task, sampling_settings
+from reef_jax.core.reply_format import as_scored, with_calls_as_text
 from reef_jax.core.text_files import read_json_objects
+from reef_jax.rollouts.environments import Environment
+from reef_jax.rollouts.episodes import as_line
+from reef_jax.rollouts.rollout import rollout
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.tasks.cells import plain_name
 from reef_jax.tasks.columns import Columns, cell_text
 from reef_jax.tasks.math_answers import extract_answer
 from reef_jax.tasks.prompts import conversation
-from reef_jax.tasks.rewards import as_scored, load_reward
+from reef_jax.tasks.rewards import load_reward
 from reef_jax.tasks.sources import Source, read_tasks
 
 
@@ -61,36 +63,43 @@ def agent(options: argparse.Namespace) -> None:
         raise UserError("The prompt is empty.")
     if options.workspace and not Path(options.workspace).is_dir():
         raise UserError(f"--workspace={options.workspace} is not a folder.")
-    verifier = None
-    if options.gold is not None or options.test:
-        name = "code" if options.test and config.reward == "math" else config.reward
-        reward, origin = load_reward(name, config.sandbox), "--test" if options.test else "--gold"
-        task = Task(options.prompt, options.gold or "", {"tests": options.test}, origin)
-        reward.check_golds([task])
-        verifier = functools.partial(reward.check, Prompt(task, ()))
-    from reef_jax.assembly.agents import open_agent
-    from reef_jax.sandbox.processes import scratch_folder
+    from reef_jax.loop.agents import open_agent
 
-    with contextlib.ExitStack() as stack:
+    is_scored = options.gold is not None or bool(options.test) or bool(config.env)
+    if options.test and config.reward == "math":
+        config.reward = "code"
+    task = Task(
+        options.prompt,
+        options.gold or "",
+        {"tests": options.test},
+        "--test" if options.test else "--gold",
+    )
+    with plugins.loading_once(), contextlib.ExitStack() as stack:
+        env = Environment.from_config(config) if is_scored else Environment(config, None)
+        stack.enter_context(contextlib.closing(env)).check([task])
         file = (
             stack.enter_context(open(options.log, "a", encoding="utf-8")) if options.log else None
         )
         chosen = stack.enter_context(open_agent(config, options.workdir, release))
-        workspace = Path(options.workspace or stack.enter_context(scratch_folder())).resolve()
 
         def log(event: dict[str, Any]) -> None:
             if file:
                 print(as_line(event), end="", file=file, flush=True)
             _show(event)
 
-        messages = [{"role": "user", "content": chosen.harness.expand(options.prompt)}]
-        episode = chosen.run(messages, workspace, seed=config.seed, log=log, verifier=verifier)
-        score = {"reward": verifier(episode.answer).score} if verifier else {}
+        workspace = Path(options.workspace).resolve() if options.workspace else None
+        done = rollout(chosen, env, task, config.seed, log=log, workspace=workspace)
+        score = {"reward": done.reward} if is_scored else {}
         if score:
             log({"event": "score", **score})
-    print(json.dumps(episode.summary() | score) if options.json else episode.answer)
-    if episode.end_reason != "answer":
-        raise RunError(f"The agent did not finish: {episode.end_reason}.")
+    names = ("answer", "end_reason", "skills_read", "calls", "prompt_tokens", "completion_tokens")
+    print(
+        json.dumps({name: getattr(done, name) for name in names} | score)
+        if options.json
+        else done.answer
+    )
+    if done.is_truncated:
+        raise RunError(f"The agent did not finish: {done.end_reason}.")
 
 
 def _show(event: dict[str, Any]) -> None:
@@ -133,8 +142,7 @@ def sample(options: argparse.Namespace) -> None:
         chats = [(origin, _messages(origin, row)) for origin, row in rows]
     if not chats:
         raise UserError(f"{options.prompts} holds no prompts.")
-    from reef_jax.assembly import models
-    from reef_jax.weight_loop.rollouts import sampling_settings
+    from reef_jax.loop import models
 
     model, weights = models.open_for_sampling(config, options.workdir, release)
     settings, requests = sampling_settings(config.sampling), []
@@ -222,8 +230,8 @@ def verify(options: argparse.Namespace) -> None:
             raise UserError(f"{origin}: no {' and no '.join(missing)}.")
         response, gold = (cell_text(origin, key, row.get(key, "")) for key in ("response", "gold"))
         task = Task(str(row.get("question") or row.get("prompt") or ""), gold, raw, origin)
-        cases.append((Prompt(task, (), row.get("opens_reasoning") is True), response))
-    reward.check_golds([prompt.task for prompt, _ in cases])
-    for prompt, response in cases:
-        number = extract_answer(as_scored(prompt, response))
-        print(json.dumps({"reward": reward(prompt, response), "extracted": number and str(number)}))
+        cases.append((task, as_scored(response, row.get("opens_reasoning") is True)))
+    reward.check_golds([task for task, _ in cases])
+    for task, response in cases:
+        number = extract_answer(response)
+        print(json.dumps({"reward": reward(task, response), "extracted": number and str(number)}))

@@ -1,8 +1,10 @@
 """Loads configs by name or path, applies overrides, and compares them key by key."""
 
 import ast
+import contextlib
 import difflib
 import importlib
+import json
 import os
 import pkgutil
 import re
@@ -11,13 +13,51 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from reef_jax.core import plugins
 from reef_jax.core.errors import UserError, suggestion
 
 SHIPPED = "reef_jax.configs"
 BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+# These take a plug-in: its name, a reference to it, or in Python the object itself.
+RECIPE_KEYS = ("recipe", "two_loops.harness_recipe")
+PLUGIN_KEYS = (
+    *RECIPE_KEYS,
+    "reward",
+    "env",
+    "rollout.advantage",
+    "loss.function",
+    "process.scorer",
+)
+
+
+class OpenKeys(ConfigDict):
+    """The `user` section, which takes any key however the rest is locked."""
+
+    def __init__(self) -> None:
+        super().__init__(type_safe=False)
+
+    def lock(self) -> ConfigDict:
+        return self
+
+
+class Default(str):
+    """A value that nobody has set."""
+
+
+def add_keys(config: ConfigDict, defaults: Mapping[str, Any]) -> None:
+    """Dotted keys, with the sections that they need."""
+    for key, default in defaults.items():
+        *sections, name = key.split(".")
+        section = config
+        for part in sections:
+            if part not in section:
+                section[part] = OpenKeys() if isinstance(section, OpenKeys) else ConfigDict()
+            section = section[part]
+        is_plugin = key in PLUGIN_KEYS
+        default = tuple(default) if isinstance(default, list) and key[:5] != "user." else default
+        section[name] = FieldReference(default, object) if is_plugin else default
 
 
 def shipped_names() -> list[str]:
@@ -49,8 +89,8 @@ def load_config(source: str, overrides: Mapping[str, Any] | None = None) -> Conf
     # Set on the file's own config first, so that values derived with `get_ref` follow.
     own_keys, overrides = flatten(config), overrides or {}
     for key in overrides.keys() & own_keys.keys():
-        _set(config, key, overrides[key])
-    return with_overrides(config, overrides)
+        _set(config, key, _typed_for_user(key, overrides[key], own_keys))
+    return _build(flatten(config), overrides)
 
 
 def _import_config(name: str) -> ModuleType:
@@ -66,17 +106,57 @@ def _import_config(name: str) -> ModuleType:
 
 def with_defaults(values: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     """`base` updated with `values`. An unknown key is an error even if `values` was unlocked."""
-    config = importlib.import_module(f"{SHIPPED}.base").get_config()
+    return _build(flatten(values), {})
+
+
+def with_overrides(
+    config: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any]
+) -> ConfigDict:
+    """For a config that was checked before. It opens even if its recipe's file is gone."""
+    return _build(flatten(config), overrides, is_checked=True)
+
+
+def _build(
+    given: dict[str, Any], overrides: Mapping[str, Any], *, is_checked: bool = False
+) -> ConfigDict:
+    config = importlib.import_module(f"{SHIPPED}.base").get_config().unlock()
+    values = given | {k: _typed_for_user(k, v, given) for k, v in flatten(overrides).items()}
+    shared = flatten(config)
+    own = _keys_of_recipes(overrides if is_checked else values, shared) | (
+        given if is_checked else {}
+    )
+    add_keys(config, {key: default for key, default in own.items() if key not in shared})
     known = flatten(config)
-    for key, value in flatten(values).items():
-        if key not in known:
+    for key, value in values.items():
+        if key not in known and not key.startswith("user."):
             raise UserError(f"Unknown config key {key}. Did you mean {_nearest_key(key, known)}?")
         _set(config, key, value)
-    return config
+    if config.env and isinstance(config.reward, Default):
+        config.reward = ""
+    return config.lock()
 
 
-def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
-    return with_defaults(flatten(config) | dict(overrides))
+def _keys_of_recipes(values: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a user's recipes declare. The shipped ones' are in `base`."""
+    keys: dict[str, Any] = {}
+    for key in RECIPE_KEYS:
+        if (value := values.get(key)) and (not isinstance(value, str) or ":" in value):
+            recipe = plugins.find(key, _converted(key, value, ""))
+            keys |= flatten(own if isinstance(own := getattr(recipe, "keys", {}), Mapping) else {})
+    taken = {*shared, *(key.partition(".")[0] for key in shared)}
+    clashes = [key for key in keys if key in taken or key.partition(".")[0] in shared]
+    if clashes := [key for key in clashes if key not in shared or shared[key] != keys[key]]:
+        raise UserError(f"The recipe declares the key {clashes[0]}, which is taken. Rename it.")
+    return keys
+
+
+def _typed_for_user(key: str, value: Any, given: Mapping[str, Any]) -> Any:
+    """`--config.user.beta=0.2` is a number, unless the config has text there."""
+    if not (key.startswith("user.") and isinstance(value, str)) or isinstance(given.get(key), str):
+        return value
+    with contextlib.suppress(SyntaxError, ValueError):
+        return ast.literal_eval({"true": "True", "false": "False"}.get(value.lower(), value))
+    return value
 
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -91,19 +171,55 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
 
 def differences(old: ConfigDict, new: ConfigDict) -> dict[str, tuple[Any, Any]]:
     before, after = flatten(old), flatten(new)
-    return {key: (before[key], after[key]) for key in after if before[key] != after[key]}
+    pairs = {key: (before.get(key), after.get(key)) for key in after | before}
+    # A stored config has lists for tuples.
+    return {
+        key: (a, b) for key, (a, b) in pairs.items() if a != b and json.dumps(a) != json.dumps(b)
+    }
 
 
 def _set(config: ConfigDict, key: str, value: Any) -> None:
-    kind = type(config[key])
     section, _, name = key.rpartition(".")
+    if not key.startswith("user."):
+        owner, value = config[section] if section else config, _converted(key, value, config[key])
+        with owner.ignore_type():
+            owner[name] = value
+        return
     try:
-        (config[section] if section else config)[name] = _convert(value, kind)
-    except (KeyError, OverflowError, SyntaxError, TypeError, ValueError) as error:
-        wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError) as error:
         raise UserError(
-            f"{key} must be {wanted.get(kind, 'a list of strings')}, not {value!r}."
+            f"{key} is stored in config.json, which cannot hold {value!r:.80}."
         ) from error
+    add_keys(config, {key: value})
+
+
+def _converted(key: str, value: Any, default: Any) -> Any:
+    wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+    kind = wanted.get(type(default), "a list of strings")
+    try:
+        if key in PLUGIN_KEYS:
+            kind = "a name, file.py:name, or the function or class itself"
+            return plugins.as_reference(value)
+        if key == "agent.tools":
+            listed = _convert(value, tuple) if isinstance(value, str) else value
+            tools = plugins.as_reference(listed if isinstance(listed, list | tuple) else [listed])
+            return tuple(each for tool in tools.members for each in plugins.members(tool))  # type: ignore[attr-defined]
+        if key == "reward_weights" or (
+            isinstance(default, tuple) and default and not isinstance(default[0], str)
+        ):
+            kind = "a list of numbers"
+            numbers = ast.literal_eval(value or "()") if isinstance(value, str) else value
+            listed = numbers if isinstance(numbers, list | tuple) else [numbers]
+            return tuple(
+                _convert(each, float if key == "reward_weights" else type(default[0]))
+                for each in listed
+            )
+        if default is None:  # A recipe's own key, with no type to go by.
+            return _typed_for_user("user.", value, {})
+        return _convert(value, type(default))
+    except (KeyError, OverflowError, SyntaxError, TypeError, ValueError) as error:
+        raise UserError(f"{key} must be {kind}, not {value!r}.") from error
 
 
 def _nearest_key(key: str, known: Mapping[str, Any]) -> str:

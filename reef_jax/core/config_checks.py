@@ -1,131 +1,181 @@
-"""Refuses settings that cannot work together, before anything is loaded or compiled."""
+"""The values that each config key may take, checked before anything is loaded or compiled."""
+
+import datetime
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ml_collections import ConfigDict
 
-from reef_jax.core.config_values import (
-    DISCOVERY_RECIPES,
-    FILE_KINDS,
-    HARNESS_RECIPES,
-    NO_GATE,
-    ONLINE_RECIPES,
-    STEP_SCORERS,
-    TRAINING_RECIPES,
-    check_choice,
-    check_config,
+from reef_jax.core.config import flatten, with_defaults
+from reef_jax.core.errors import UserError, suggestion
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+FILE_TOOLS = ("read_file", "write_file", "list_files", "search_files")
+TOOLS = (*FILE_TOOLS, "shell", "python", "read_skill", "check_answer", "run_tests")
+FILE_KINDS = ("rules", "skill", "skill file", "command", "config", "code", "loop")
+CHOICES = {
+    "search.trigger": ("auto", "manual", "hybrid"),
+    "proposer.format": ("json", "interview"),
+    "agent.tool_format": ("native", "text"),
+    "sandbox.isolation": ("bubblewrap", "none"),
+    "experiment": ("", "homework", "two_loops"),
+    "judge.mode": ("labels", "votes"),
+    "gate.policy": (
+        "auto",
+        "always",
+        "net_win",
+        "mean",
+        "no_regression",
+        "floor",
+        "paired",
+        "sequential",
+    ),
+    "gate.faults": ("drop", "lose"),
+    "gate.baseline": ("head", "first"),
+    "homework.problems": ("reference", "in_order"),
+    "model.dtype": ("auto", "float32", "bfloat16"),
+    "model.attention": ("auto", "xla", "splash", "cudnn"),
+    "data.thinking": ("auto", "on", "off"),
+    "loss.aggregation": ("seq_mean", "token_mean", "fixed_norm", "token_sum"),
+    "loss.ratio": ("clip", "seq_clip", "window", "none", "likelihood"),
+    "loss.old_logp": ("trainer", "sampler"),
+}
+MEMBERS = {
+    "model.lora_targets": PROJECTIONS,
+    "search.kinds": FILE_KINDS,
+    "search.review_kinds": FILE_KINDS,
+}
+POSITIVE = (
+    "reward_timeout",
+    "data.max_prompt_tokens",
+    "rollout.prompts",
+    "rollout.max_turns",
+    "sampling.max_new_tokens",
+    "sampling.top_p",
+    "sampling.slots",
+    "optimizer.eps",
+    "optimizer.max_skipped",
+    "train.epochs",
+    "train.minibatches",
+    "train.microbatch_rows",
+    "train.min_row_tokens",
+    "train.max_row_tokens",
+    "train.logit_chunk",
+    "eval.samples",
+    "checkpoint.keep",
+    "server.slots",
+    "server.context",
+    "server.prefill_tokens",
+    "server.max_requests",
+    "server.max_body_bytes",
+    "server.max_scenarios",
+    "endpoint.timeout",
+    "online.batch_size",
+    "online.max_tokens",
+    "online.session_ttl",
+    "online.max_sessions",
+    "judge.votes",
+    "judge.max_new_tokens",
+    "judge.timeout",
+    "gate.alpha",
+    "homework.max_replies",
+    "endpoint.attempts",
+    "agent.max_steps",
+    "agent.timeout",
+    "sandbox.seconds",
+    "sandbox.memory_mb",
+    "sandbox.output_bytes",
+    "sandbox.file_mb",
+    "sandbox.processes",
+    "search.batch_size",
+    "search.select_size",
+    "search.repeats",
+    "search.parallel",
+    "search.scorer_timeout",
+    "proposer.timeout",
+    "proposer.max_new_tokens",
+    "proposer.context",
+    "proposer.slots",
+    "proposer.agent_steps",
+    "proposer.agent_timeout",
+    "two_loops.budget",
+    "two_loops.rounds",
+    "two_loops.other_size",
 )
-from reef_jax.core.errors import UserError
+MAY_BE_NEGATIVE = (
+    "mesh.data",
+    "mesh.fsdp",
+    "mesh.tensor",
+    "eval.pass_reward",
+    "gate.margin",
+    "gate.floor",
+)
+# Each left side may not exceed its right side.
+ORDERED = (
+    ("sampling.min_new_tokens", "sampling.max_new_tokens"),
+    ("rollout.overlong_buffer", "sampling.max_new_tokens"),
+    ("train.minibatches", "rollout.prompts"),
+    ("train.min_row_tokens", "train.max_row_tokens"),
+)
 
 
-def check_training_config(config: ConfigDict) -> None:
-    check_config(config)
-    if config.recipe not in TRAINING_RECIPES or config.endpoint.url:
-        named = "endpoint.url" if config.endpoint.url else f"recipe={config.recipe}"
-        raise UserError(f"A config with {named} is for `reef-jax serve`.")
-    if config.gate.policy not in NO_GATE:
-        raise UserError("gate.policy judges the updates of `reef-jax serve`. `run` has no gate.")
-    _check_update(config)
-    _check_recipe(config)
-    if config.recipe == "grpo" and config.rollout.group_size < 2:
+def check_values(
+    values: Mapping[str, Any], positive: Sequence[str], choices: Mapping[str, Sequence[str]]
+) -> None:
+    for key, value in values.items():
+        if isinstance(value, int | float) and not math.isfinite(value):
+            raise UserError(f"{key}={value} must be a finite number.")
+        if key in positive and value <= 0:
+            raise UserError(f"{key}={value} must be above 0.")
+        if key in choices:
+            check_choice(key, value, choices[key])
+
+
+def check_config(config: ConfigDict) -> None:
+    """The checks for any use of a config. A recipe adds its own."""
+    values = flatten(config)
+    check_values(values, POSITIVE, CHOICES)
+    for key in flatten(with_defaults({})):
+        if isinstance(values[key], int | float) and values[key] < 0 and key not in MAY_BE_NEGATIVE:
+            raise UserError(f"{key}={values[key]} may not be negative.")
+    for tool in config.agent.tools:
+        if ":" not in tool:
+            check_choice("agent.tools", tool, TOOLS)
+    for key, choices in MEMBERS.items():
+        for member in config[key]:
+            check_choice(key, member, choices)
+    for low, high in ORDERED:
+        if config[low] > config[high]:
+            raise UserError(f"{low}={config[low]} may not exceed {high}={config[high]}.")
+    if config.sampling.top_p > 1:
+        raise UserError(f"sampling.top_p={config.sampling.top_p} may not exceed 1.")
+    try:
+        datetime.date.fromisoformat(config.data.date)
+    except ValueError as error:
+        raise UserError(f"data.date={config.data.date!r} must be a day as YYYY-MM-DD.") from error
+    if "" in config.sampling.stop:
+        raise UserError("sampling.stop holds an empty string, which would end every reply at once.")
+    if config.model.lora_rank and not config.model.lora_targets:
+        raise UserError("model.lora_targets is empty, so LoRA would train nothing.")
+    if config.eval.samples > 1 and config.eval.temperature == 0:
         raise UserError(
-            f"rollout.group_size={config.rollout.group_size}, but GRPO compares the replies to a "
-            "prompt with each other. Use 2 or more."
+            f"eval.samples={config.eval.samples} at eval.temperature=0 would repeat one greedy "
+            "reply. Set eval.temperature above 0."
         )
-    if config.sampling.temperature == 0 and config.recipe != "distil":
+
+
+def check_choice(key: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
         raise UserError(
-            "sampling.temperature=0 makes all replies to a prompt equal, so there is nothing to "
-            "compare. Use a positive temperature; eval.temperature sets greedy evaluation."
+            f"{key}={value!r} is not one of {', '.join(choices)}.{suggestion(str(value), choices)}"
         )
 
 
-def _check_recipe(config: ConfigDict) -> None:
-    recipe, rollout, loss, scorer = (
-        config.recipe,
-        config.rollout,
-        config.loss,
-        config.process.scorer,
-    )
-    if ":" not in scorer:
-        check_choice("process.scorer", scorer, STEP_SCORERS)
-    is_discovery, is_supervised = recipe in DISCOVERY_RECIPES, loss.ratio == "likelihood"
-    sees_lag = loss.ratio in ("window", "none") or loss.old_logp == "sampler"
-    for is_wrong, message in (
-        (
-            is_supervised != (recipe == "distil"),
-            "recipe=distil and loss.ratio=likelihood go together.",
-        ),
-        (
-            recipe == "sao" and not sees_lag,
-            "SAO's rollouts come from older weights, so its ratio must be against the sampler. "
-            "Set loss.ratio=window.",
-        ),
-        (
-            recipe == "sao" and 0 < config.sao.in_flight < rollout.prompts,
-            f"sao.in_flight must hold a batch of rollout.prompts={rollout.prompts}.",
-        ),
-        (config.sao.gamma > 1, "sao.gamma may not exceed 1."),
-        (
-            is_discovery and rollout.group_size < 3,
-            "The entropic advantage is unbounded for a pair. Set rollout.group_size to 3 or more.",
-        ),
-        (
-            is_discovery and rollout.agent,
-            f"recipe={recipe} samples single replies. Unset rollout.agent.",
-        ),
-        (
-            scorer and (recipe != "grpo" or rollout.agent),
-            "process.scorer splits GRPO's single replies into steps. It works with no other "
-            "recipe, nor with rollout.agent.",
-        ),
-        (
-            rollout.shuffle_rewards and (scorer or recipe != "grpo"),
-            "rollout.shuffle_rewards is a control for GRPO on outcome rewards alone.",
-        ),
-        (
-            config.agent.command and (rollout.agent or recipe == "distil"),
-            "Training needs the tokens of our own agent. Unset agent.command; distil.logs can "
-            "hold an outside agent's answers.",
-        ),
-    ):
-        if is_wrong:
-            raise UserError(message)
-
-
-def check_search_config(config: ConfigDict) -> None:
-    check_config(config)
-    if config.model.lora_rank:
-        raise UserError(f"recipe={config.recipe} trains no adapter. Set model.lora_rank=0.")
-    needed = {"skillclaw": {"skill"}, "gepa": {"rules", "skill"}}.get(config.recipe, FILE_KINDS)
-    if not set(needed) & set(config.search.kinds):
-        raise UserError(f"search.kinds leaves recipe={config.recipe} no file to write.")
-    if any(not request.strip() for request in config.reefine.requests):
-        raise UserError("reefine.requests holds an empty request.")
-    if config.gate.baseline != "head":
-        raise UserError("A harness is always gated against the head. Set gate.baseline=head.")
-
-
-def check_serving_config(config: ConfigDict) -> None:
-    check_config(config)
-    if config.recipe in HARNESS_RECIPES:
-        check_search_config(config)
-    if config.recipe not in ONLINE_RECIPES or config.endpoint.url:
-        return
-    _check_update(config)
-    _check_recipe(config)
-    if config.judge.url and config.judge.mode == "labels" and not config.judge.hints:
-        raise UserError("A judge.url can only vote and hint. Set judge.mode=votes or judge.hints.")
-    if config.train.epochs * config.train.minibatches > 1:
+def check_update(config: ConfigDict) -> None:
+    if config.loss.tis_cap and loss_name(config) in ("window", "none", "likelihood"):
         raise UserError(
-            "A server takes exactly one step on each batch. Set train.epochs and "
-            "train.minibatches to 1."
-        )
-    if config.gate.policy not in NO_GATE and not config.data.eval_size:
-        raise UserError(f"gate.policy={config.gate.policy} needs tasks, but data.eval_size is 0.")
-
-
-def _check_update(config: ConfigDict) -> None:
-    if config.loss.tis_cap and config.loss.ratio not in ("clip", "seq_clip"):
-        raise UserError(
-            f"loss.tis_cap has no place beside loss.ratio={config.loss.ratio}. Set it to 0."
+            f"loss.tis_cap has no place beside loss.ratio={loss_name(config)}. Set it to 0."
         )
     if config.loss.tis_cap and config.loss.old_logp == "sampler":
         raise UserError(
@@ -135,3 +185,7 @@ def _check_update(config: ConfigDict) -> None:
     for key in ("optimizer.b1", "optimizer.b2"):
         if config[key] >= 1:
             raise UserError(f"{key}={config[key]} must be below 1.")
+
+
+def loss_name(config: ConfigDict) -> str:
+    return config.loss.function or config.loss.ratio

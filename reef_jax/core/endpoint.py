@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from reef_jax.core.records import Message
+from reef_jax.core.records import Message, Sample, Sampled
 
 Json = dict[str, Any]
 
@@ -34,18 +34,6 @@ class ChatRequest:
     model: str = ""  # For a URL that was not given one.
     original: Json | None = None  # A client's OpenAI body, which a URL gets untouched.
     extras: Sequence[str] = ()  # What only `original` says. The local engine refuses these.
-
-
-@dataclass(frozen=True)
-class Sampled:
-    """Exactly what the model read and drew. Training uses these ids, never a re-encoding."""
-
-    prompt_ids: Sequence[int]
-    token_ids: Sequence[int]
-    logprobs: Sequence[float]
-    temperature: float
-    top_p: float
-    top_k: int
 
 
 @dataclass(frozen=True)
@@ -73,6 +61,15 @@ class ChatReply:
     original: Json | None = None  # The body as a URL sent it.
     receipt: str | None = None  # These two come from a URL that speaks the reef protocol.
     release: str | None = None
+    written: str | None = None  # The text as it was sampled, if there is a local model.
+
+    @property
+    def response(self) -> str:
+        """What a reward reads: the reasoning block too, with its opening wherever that stood."""
+        if self.written is not None or not self.reasoning:
+            return self.written or self.text
+        is_cut = self.finish_reason == "length" and not self.text
+        return f"<think>\n{self.reasoning}" + ("" if is_cut else f"\n</think>\n\n{self.text}")
 
     def message(self) -> Json:
         extra = {"reasoning_content": self.reasoning, "tool_calls": list(self.tool_calls)}
@@ -144,3 +141,8 @@ def then(source: Future[T], convert: Callable[[T], U]) -> Future[U]:
     converted.add_done_callback(lambda _: source.cancel())
     source.add_done_callback(lambda _: settle(converted, lambda: convert(source.result())))
     return converted
+
+
+def query_for(sample: Sample, prompt: tuple[int, ...] = (), ids: np.ndarray | None = None) -> Query:
+    """Asks about a sample's reply, after its own prompt or another."""
+    return Query(prompt or sample.prompt_ids, sample.token_ids, sample.temperature, ids)

@@ -7,20 +7,23 @@ import importlib.machinery
 import importlib.util
 import inspect
 import os
+import queue
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from reef_jax.core import preemption
-from reef_jax.core.errors import UserError, suggestion
+from reef_jax.core.errors import RunError, UserError, suggestion
 from reef_jax.core.text_files import read_text
+
+T = TypeVar("T")
 
 
 def search_for_modules_in(folder: str | os.PathLike[str]) -> None:
@@ -29,7 +32,61 @@ def search_for_modules_in(folder: str | os.PathLike[str]) -> None:
         sys.path.append(entry)
 
 
+class Reference(str):
+    """A reference that was given as the object itself, or as a list of references."""
+
+    target: Any = None
+    members: Sequence[str] = ()
+
+
+def as_reference(value: Any) -> str:
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple):
+        members = list(map(as_reference, value))
+        joined = Reference(",".join(members))
+        joined.members = members
+        return joined
+    if not (callable(value) or hasattr(value, "changes")):
+        raise TypeError(value)
+    reference = Reference(f"{getattr(value, '__module__', '')}:{name_of(value)}")
+    reference.target = value
+    return reference
+
+
+def members(references: str) -> Sequence[str]:
+    """Those that commas separate. A path may have a comma of its own."""
+    if listed := getattr(references, "members", ()):
+        return listed
+    if "," not in references or os.path.isfile(references.rpartition(":")[0]):
+        return [references]
+    return [each.strip() for each in references.split(",") if each.strip()]
+
+
+def name_of(target: Any) -> str:
+    return getattr(getattr(target, "func", target), "__name__", type(target).__name__)
+
+
+_modules: dict[Path, ModuleType] | None = None
+texts: dict[str, tuple[str, str]] = {}  # What this run has loaded: a reference's file and its text.
+
+
+@contextlib.contextmanager
+def loading_once() -> Iterator[None]:
+    """For a run: plug-ins of one file share its state, and an edit counts from the next start."""
+    global _modules
+    _modules = {}
+    try:
+        yield
+    finally:
+        _modules = None
+        texts.clear()
+
+
 def import_file(path: Path) -> ModuleType:
+    path, known = path.expanduser(), {} if _modules is None else _modules
+    if path.resolve() in known:
+        return known[path.resolve()]
     search_for_modules_in(path.parent)
     name = f"reef_jax_user_{path.stem}"
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
@@ -37,32 +94,100 @@ def import_file(path: Path) -> ModuleType:
     sys.modules[name] = module  # Dataclasses look their module up by name.
     # Compiled afresh: cached bytecode misses an edit made within the same second.
     exec(compile(read_text(str(path)), module.__file__, "exec"), module.__dict__)
+    known[path.resolve()] = module
     return module
 
 
-def load_function(key: str, name: str, parameters: Sequence[str]) -> Callable[..., Any]:
-    """`name` is the `module:function` that the config gives for `key`."""
-    source, _, attribute = name.rpartition(":")
+def find(key: str, reference: str, shipped: Mapping[str, Any] | None = None) -> Any:
+    """What the config gives for `key`: a shipped name, `file.py:name` or `module:name`."""
+    if (target := getattr(reference, "target", None)) is not None:
+        with contextlib.suppress(OSError, TypeError):  # Typed at a prompt, it has no source.
+            keep_text(reference, f"{name_of(target).strip('<>')}.py", inspect.getsource(target))
+        return target
+    if ":" not in reference:
+        if reference not in (shipped := shipped or {}):
+            raise UserError(
+                f"{key}={reference!r} is not one of {', '.join(shipped)}, nor file.py:name or "
+                f"module:name.{suggestion(reference, shipped)}"
+            )
+        return shipped[reference]
+    source, _, attribute = reference.rpartition(":")
     search_for_modules_in(Path.cwd())
     try:
         is_file = source.endswith(".py")
         module = import_file(Path(source)) if is_file else importlib.import_module(source)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(
-            f"Cannot import {key}={name}: {describe_failure(error)}. Modules are sought on the "
-            "Python path, beside the config file and in the working directory."
+            f"Cannot import {key}={reference}: {describe_failure(error)}. Modules are sought on "
+            "the Python path, beside the config file and in the working directory."
         ) from error
-    function = getattr(module, attribute, None)
-    if not callable(function):
+    if not hasattr(module, attribute):
         raise UserError(
-            f"{key}={name}: {source} has no function {attribute}."
-            f"{suggestion(attribute, dir(module))}"
+            f"{key}={reference}: {source} has no {attribute}.{suggestion(attribute, dir(module))}"
         )
+    if (file := getattr(module, "__file__", None) or "").endswith(".py"):
+        keep_text(reference, Path(file).name, "" if reference in texts else read_text(file))
+    return getattr(module, attribute)
+
+
+def keep_text(reference: str, file_name: str, text: str) -> None:
+    if _modules is not None:
+        texts.setdefault(str(reference), (file_name, text))
+
+
+def parameters_of(label: str, function: Any) -> inspect.Signature:
+    """Without `config`, which `with_config` supplies."""
     try:
-        inspect.signature(function).bind(*parameters)
+        signature = inspect.signature(function)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{label} is {function!r:.80}, not a function or a class.") from error
+    return signature.replace(
+        parameters=[each for each in signature.parameters.values() if each.name != "config"]
+    )
+
+
+def check_takes(label: str, function: Any, *names: str) -> None:
+    try:
+        parameters_of(label, function).bind(*names)
     except TypeError as error:
-        raise UserError(f"{key}={name} must take ({', '.join(parameters)}): {error}.") from error
-    return function
+        raise refusal(label, function, f"must take ({', '.join(names)}): {error}") from error
+
+
+def refusal(label: str, function: Any, cause: str) -> UserError:
+    """For a plug-in of the wrong shape, with the line on which it is defined."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    if isinstance(function, type):
+        function = next(filter(inspect.isfunction, vars(function).values()), None)
+    code = getattr(function, "__code__", None)
+    place = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
+    return UserError(f"{label}{place} {cause}.")
+
+
+def with_config(function: Callable[..., T], config: Any) -> Callable[..., T]:
+    """If it has a parameter named `config`, that is filled in."""
+    if "config" not in (names := list(inspect.signature(function).parameters)):
+        return function
+    at = names.index("config")
+
+    @functools.wraps(function, updated=())
+    def given(*arguments: Any, **keywords: Any) -> T:
+        if at < len(arguments):
+            return function(*arguments[:at], config, *arguments[at:], **keywords)
+        return function(*arguments, config=config, **keywords)
+
+    return given
+
+
+@contextlib.contextmanager
+def blamed(label: str, case: str = "", passing: Any = ()) -> Iterator[None]:
+    """What a user's code raises in here stops the run, with its file, its line and the cause."""
+    try:
+        yield
+    except (preemption.PreemptedError, *passing):
+        raise
+    except (Exception, SystemExit) as error:
+        where = f" on {case}" if case else ""
+        raise UserError(f"{label} failed{where}: {describe_failure(error)}") from error
 
 
 def describe_failure(error: BaseException) -> str:
@@ -78,7 +203,7 @@ def describe_failure(error: BaseException) -> str:
     return f"{place}{type(error).__name__}: {error}"
 
 
-POLL_SECONDS = 0.1
+POLL_SECONDS, CLOSING_SECONDS = 0.1, 30.0
 
 
 class CallTimeoutError(Exception):
@@ -90,30 +215,83 @@ class _Interrupt(BaseException):
 
 
 class Caller:
-    """Calls one function, within a time limit and until the run is told to stop."""
+    """Calls a user's functions, which may be `async` and may never return.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    The calls are in place on the main thread, and otherwise all on one thread of the caller's own,
+    since what they hold, such as a database connection, may belong to a thread.
+    """
+
+    def __init__(self, label: str, seconds: float, limit_key: str = "reward_timeout") -> None:
+        self.label, self.seconds, self.limit_key = label, seconds, limit_key
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="user function", daemon=True)
+        self._starting = threading.Lock()
         self._abandoned: futures.Future[Any] | None = None
-        self._is_closed = False
+        self._is_closed = self._is_busy = False
 
-    def close(self) -> None:
-        """Lets go of the threads that wait for a call, so that the process can exit."""
-        self._is_closed = True
+    def close(self, last: Callable[[], Any] | None = None) -> None:
+        """Lets go of those who wait for a call. `last` is called even after a hang or a SIGTERM."""
+        try:
+            if last:
+                is_free = self._thread.is_alive() and self._calls.empty() and not self._is_busy
+                with blamed(self.label), contextlib.suppress(TimeoutError):
+                    own = self if is_free else Caller(self.label, self.seconds)
+                    result = own._in_thread(last).result(CLOSING_SECONDS)
+                    own._calls.put(None)
+                    if inspect.isawaitable(result):
+                        _start(result).result(CLOSING_SECONDS)
+        finally:
+            self._is_closed = True
+            self._calls.put(None)
 
-    def __call__(self, *arguments: Any, seconds: float) -> Any:
+    def __call__(
+        self, function: Callable[..., Any], *arguments: Any, case: str = "", passing: Any = ()
+    ) -> Any:
+        """Errors of the types in `passing` are raised as they are."""
+        try:
+            with blamed(self.label, case, (CallTimeoutError, *passing)):
+                return self._call(functools.partial(function, *arguments))
+        except CallTimeoutError as error:
+            raise RunError(
+                f"{self.label} passed {self.limit_key}={self.seconds:g} seconds{case and ' on '}"
+                f"{case}. Mend it or raise that limit, and the same command resumes."
+            ) from error
+
+    def _call(self, call: Callable[[], Any]) -> Any:
         preemption.check()
         # It need not be safe for threads, and those who queued must not each wait as long again.
-        if self._abandoned and not self._abandoned.done():
+        if self._is_closed or (self._abandoned and not self._abandoned.done()):
             raise CallTimeoutError
-        call, deadline = functools.partial(self._function, *arguments), time.monotonic() + seconds
+        deadline = time.monotonic() + self.seconds
         if threading.current_thread() is threading.main_thread():
-            result = _in_place(call, seconds)
+            result = _in_place(call, self.seconds)
         else:
-            result = self._wait(_in_thread(call), deadline)
-        if inspect.isawaitable(result):
-            return self._wait(asyncio.run_coroutine_threadsafe(_await(result), _loop()), deadline)
-        return result
+            result = self._wait(self._in_thread(call), deadline)
+        return self._wait(_start(result), deadline) if inspect.isawaitable(result) else result
+
+    def _in_thread(self, call: Callable[[], Any]) -> futures.Future[Any]:
+        """A pool's thread would keep the process from exiting."""
+        future: futures.Future[Any] = futures.Future()
+        future.set_running_or_notify_cancel()
+
+        def work() -> None:
+            self._is_busy = True
+            try:
+                settle = functools.partial(future.set_result, call())
+            except BaseException as error:
+                settle = functools.partial(future.set_exception, error)
+            self._is_busy = False
+            settle()
+
+        self._calls.put(work)
+        with self._starting:
+            if self._thread.ident is None:
+                self._thread.start()
+        return future
+
+    def _work(self) -> None:
+        while work := self._calls.get():
+            work()
 
     def _wait(self, future: futures.Future[Any], deadline: float) -> Any:
         while not futures.wait([future], POLL_SECONDS).done:
@@ -157,19 +335,8 @@ def _in_place(call: Callable[[], Any], seconds: float) -> Any:
         signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
 
 
-def _in_thread(call: Callable[[], Any]) -> futures.Future[Any]:
-    """A pool's thread would keep the process from exiting."""
-    future: futures.Future[Any] = futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, name="user function", daemon=True).start()
-    return future
+def _start(awaitable: Awaitable[Any]) -> futures.Future[Any]:
+    return asyncio.run_coroutine_threadsafe(_await(awaitable), _loop())
 
 
 async def _await(awaitable: Awaitable[Any]) -> Any:

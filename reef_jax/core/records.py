@@ -1,14 +1,17 @@
 """What passes between tasks, the sampler and the learner, and the seeds that they draw from."""
 
 import enum
+import functools
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
+from ml_collections import ConfigDict
 
+T = TypeVar("T")
 Message = Mapping[str, Any]
 Metrics = dict[str, float]
 Alternatives = Sequence[tuple[int, float]]  # One position's (token, log-prob), likeliest first.
@@ -60,6 +63,16 @@ class Prompt:
 class Checked(NamedTuple):
     score: float | None  # None is unscored.
     note: str = ""  # What went wrong, in words that the agent may read.
+    parts: Mapping[str, float | None] = {}  # By the name of each reward.
+
+
+class Outcome(NamedTuple):
+    """What an environment's `step` makes of a reply."""
+
+    observation: str | Sequence[Message] = ""  # The next user message, or a list of messages.
+    reward: float | None = 0.0  # None leaves the episode unscored.
+    done: bool = False
+    feedback: str = ""  # For the proposer of a harness recipe. The policy never sees it.
 
 
 @dataclass(frozen=True)
@@ -100,6 +113,71 @@ class Completion:
 
 
 @dataclass(frozen=True)
+class Sampled:
+    """Exactly what the model read and drew. Training uses these ids, never a re-encoding."""
+
+    prompt_ids: Sequence[int]
+    token_ids: Sequence[int]
+    logprobs: Sequence[float]
+    temperature: float
+    top_p: float
+    top_k: int
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One rollout, from the task to its reward."""
+
+    prompt: str
+    answer: str  # The last reply, without its reasoning.
+    reward: float | None  # None is unscored, which is never 0.
+    feedback: str = ""
+    messages: Sequence[Message] = ()  # The whole conversation.
+    skills_read: Sequence[str] = ()
+    end_reason: str = "answer"  # The agent's, max_turns, or fault if the infrastructure failed.
+    calls: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    task: Task | None = None  # None for what a client reported.
+    opening: int = 0  # How many of the messages came before the first reply.
+    response: str = ""  # The answer as a reward sees it, with its reasoning.
+    rewards: Mapping[str, float | None] = field(default_factory=dict)  # The parts, by name.
+    turns: Sequence[Sampled] = ()  # One for each call of the model. A URL gives none.
+    release: str | None = None  # That which drew it. Weights in training have none.
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        return tuple(token for turn in self.turns for token in turn.token_ids)
+
+    @property
+    def finish_reason(self) -> str:
+        return "stop" if self.end_reason == "answer" else self.end_reason
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.end_reason not in ("answer", "max_turns")
+
+    def fails(self, pass_reward: float) -> bool:
+        return self.reward is not None and self.reward < pass_reward
+
+    def samples(self, **fields: Any) -> list["Sample"]:
+        """What to train on, with these fields set, such as `group` and `advantage`."""
+        return [replace(each, source=self, **fields) for each in join_turns(self.turns)]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The rollouts of one draw of a task. Two tasks with the same text stay two groups."""
+
+    prompt: Prompt
+    trajectories: Sequence[Trajectory]
+
+    @property
+    def rewards(self) -> list[float | None]:
+        return [trajectory.reward for trajectory in self.trajectories]
+
+
+@dataclass(frozen=True)
 class Sample:
     """A completion ready to train on. Samples of one group share their prompt's computation."""
 
@@ -113,10 +191,45 @@ class Sample:
     topk_ids: np.ndarray | None = None  # [tokens, k]: other tokens that a teacher pushes or pulls.
     topk_advantages: np.ndarray | None = None
     share: float = 1.0  # Of its episode's trained tokens, if that is split into several samples.
+    teacher_logp: Sequence[float] | None = None  # For a loss that names it.
+    source: Trajectory | None = field(default=None, compare=False, repr=False)
 
     @property
     def mask(self) -> tuple[bool, ...]:
         return tuple(np.broadcast_to(self.loss_mask, len(self.token_ids)).astype(bool).tolist())
+
+
+def join_turns(turns: Sequence[Sampled]) -> list[Sample]:
+    """One sample, masked between replies, unless a later prompt rewrote the past.
+
+    A template that drops reasoning does. Each token is then still trained once, in the very
+    context that it was drawn in.
+    """
+    pieces: list[Sample] = []
+    for turn in turns:
+        prompt, reply, temperature = tuple(turn.prompt_ids), tuple(turn.token_ids), turn.temperature
+        piece = Sample(0, prompt, reply, tuple(turn.logprobs), temperature or 1.0, 0.0)
+        if pieces and (joined := _continued(pieces[-1], piece)):
+            pieces[-1] = joined
+        else:
+            pieces.append(piece)
+    if len(pieces) == 1:
+        return pieces
+    total = sum(len(turn.token_ids) for turn in turns)
+    return [replace(piece, share=sum(piece.mask) / max(1, total)) for piece in pieces]
+
+
+def _continued(earlier: Sample, later: Sample) -> Sample | None:
+    past = earlier.prompt_ids + earlier.token_ids
+    if later.prompt_ids[: len(past)] != past or later.temperature != earlier.temperature:
+        return None
+    between = later.prompt_ids[len(past) :]
+    return replace(
+        earlier,
+        token_ids=earlier.token_ids + between + later.token_ids,
+        behaviour_logp=earlier.behaviour_logp + (0.0,) * len(between) + later.behaviour_logp,
+        loss_mask=(*earlier.mask, *(False,) * len(between), *later.mask),
+    )
 
 
 class Stream(enum.IntEnum):
@@ -138,3 +251,19 @@ def seed_for(seed: int, stream: Stream, *place: str) -> int:
     """For a draw that is named by text. It is small enough for every provider's `seed`."""
     digest = hashlib.sha256(json.dumps([seed, stream, place]).encode()).digest()
     return int.from_bytes(digest[:4]) >> 2
+
+
+def shuffled_slice(items: Sequence[T], seed: int, cursor: int, count: int) -> list[T]:
+    """The next of an endless stream that is reshuffled each epoch."""
+    places = (divmod(position, len(items)) for position in range(cursor, cursor + count))
+    return [items[_epoch_order(seed, epoch, len(items))[index]] for epoch, index in places]
+
+
+@functools.lru_cache(maxsize=2)
+def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
+    return np.random.default_rng([seed, Stream.TASK_ORDER, epoch]).permutation(size)
+
+
+def sampling_settings(sampling: ConfigDict) -> SamplingSettings:
+    names = ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "stop")
+    return SamplingSettings(**{name: sampling[name] for name in names})

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from reef_jax.core.endpoint import Json
-from reef_jax.core.records import Message
+from reef_jax.core.endpoint import ChatReply, Json
+from reef_jax.core.records import Completion, Message, Request, Sampled
 
 REASONING_START, REASONING_END = "<think>", "</think>"
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
@@ -205,3 +205,30 @@ def _without_start_of(markers: Sequence[str], text: str) -> str:
     """Drops the longest ending that may grow into one of the markers."""
     sizes = (n for marker in markers for n in range(len(marker)) if text.endswith(marker[:n]))
     return text[: len(text) - max(sizes, default=0)]
+
+
+def as_scored(text: str, opens_reasoning: bool) -> str:
+    """A reward cannot see the prompt, so a reasoning block that it opened is opened again here."""
+    return f"{REASONING_START}\n{text}" if opens_reasoning else text
+
+
+def as_reply(request: Request, completion: Completion, form: ReplyFormat) -> ChatReply:
+    reasoning, text, calls = form.whole(completion.text)
+    prompt, settings, is_cut = (
+        request.prompt_ids,
+        request.settings,
+        completion.finish_reason == "length",
+    )
+    drawn = completion.token_ids, completion.logprobs
+    return ChatReply(
+        text=text,
+        reasoning=reasoning,
+        tool_calls=calls,
+        finish_reason="tool_calls" if calls and not is_cut else completion.finish_reason,
+        stop_string=completion.stop_string,
+        prompt_tokens=len(prompt),
+        completion_tokens=len(completion.token_ids),
+        cached_tokens=completion.cached_tokens,
+        sampled=Sampled(prompt, *drawn, settings.temperature, settings.top_p, settings.top_k),
+        written=as_scored(completion.text, form.opens_reasoning),
+    )

@@ -1,7 +1,10 @@
-"""Reads text files as people save them, and keeps line numbers for error messages."""
+"""Reads text files as people save them, with line numbers, and writes files whole."""
 
+import contextlib
 import json
+import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -94,3 +97,35 @@ def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if result.setdefault(key, value) is not value and result[key] != value:
             raise ValueError(f'the key "{key}" appears twice with different values')
     return result
+
+
+def write_whole(path: Any, content: bytes, *, is_private: bool = False) -> None:
+    """A crash leaves the old file or the new one. `path` may be an `epath.Path` at a URL."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.tmp")
+    temporary.write_bytes(content)
+    if is_private and os.path.exists(temporary):  # A bucket has its own rules.
+        os.chmod(temporary, 0o600)
+    sync(temporary)
+    temporary.replace(path)
+    with contextlib.suppress(OSError):  # Some file systems cannot, and the file is in place.
+        sync(path.parent)  # Until its folder is synced too, a power cut can undo the rename.
+
+
+def sync(path: Any) -> None:
+    if isinstance(path, Path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def children(folder: Any) -> list[Any]:
+    """A bucket may list a folder's own marker among its entries."""
+    return sorted(path for path in folder.iterdir() if path != folder) if folder.is_dir() else []
+
+
+def remove_folder(folder: Any) -> None:
+    if folder.exists():
+        shutil.rmtree(folder) if isinstance(folder, Path) else folder.rmtree()

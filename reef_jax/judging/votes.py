@@ -11,6 +11,7 @@ from typing import Protocol
 
 from ml_collections import ConfigDict
 
+from reef_jax.core import hosts
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Endpoint
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.preemption import PreemptedError
@@ -141,6 +142,7 @@ def _answer(future: Future[ChatReply], deadline: float) -> str | Exception:
 class VotingJudge:
     panel: Panel
 
+    @hosts.on_leader
     def __call__(self, exchanges: Sequence[Exchange]) -> list[Verdict]:
         return list(map(_verdict, self.panel.ask(REWARD_TASK, exchanges)))
 
@@ -161,7 +163,10 @@ class WithHints:
     panel: Panel
 
     def __call__(self, exchanges: Sequence[Exchange]) -> list[Verdict]:
-        verdicts = self.judge(exchanges)
+        return self._hinted(self.judge(exchanges), exchanges)
+
+    @hosts.on_leader
+    def _hinted(self, verdicts: list[Verdict], exchanges: Sequence[Exchange]) -> list[Verdict]:
         scored = [at for at, verdict in enumerate(verdicts) if verdict.reward is not None]
         asked = self.panel.ask(HINT_TASK, [exchanges[at] for at in scored])
         for at, answers in zip(scored, asked, strict=True):

@@ -1,12 +1,15 @@
 """Rewards and teachers' log-probs to advantages, on the host. A reward of None is unscored."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
+from reef_jax.core import plugins
 from reef_jax.core.endpoint import Scores
+from reef_jax.core.records import Trajectory
 
 STD_EPSILON = 1e-6
 
@@ -30,9 +33,58 @@ def group_advantages(rewards: Sequence[float | None], *, normalize_std: bool) ->
     return centred / (scored.std(ddof=1) + STD_EPSILON) if normalize_std else centred
 
 
-def outcome_advantages(rewards: Sequence[float | None], normalize_std: bool) -> list[Advantage]:
-    found = group_advantages(rewards, normalize_std=normalize_std).tolist()
-    return [None if reward is None else each for reward, each in zip(rewards, found, strict=True)]
+def grpo(rewards: np.ndarray, config: ConfigDict) -> np.ndarray:
+    return group_advantages(rewards.tolist(), normalize_std=config.rollout.normalize_std)
+
+
+def rloo(rewards: np.ndarray) -> np.ndarray:
+    """Each reward less the mean of the others (arXiv:2402.14740)."""
+    count = len(rewards)
+    return group_advantages(rewards.tolist(), normalize_std=False) * count / max(1, count - 1)
+
+
+ADVANTAGES = {"grpo": grpo, "rloo": rloo}
+OfGroup = Callable[[Sequence[float | None], Sequence[Trajectory]], list[Advantage]]
+
+
+def load_advantage(config: ConfigDict) -> OfGroup:
+    """`rollout.advantage`, which sees only a group's scored rollouts. The others train nothing."""
+    label = f"rollout.advantage={config.rollout.advantage}"
+    found = plugins.find("rollout.advantage", config.rollout.advantage, ADVANTAGES)
+    names = list(plugins.parameters_of(label, found).parameters)
+    reads_trajectories, is_first = "trajectories" in names, names[:1] == ["trajectories"]
+    plugins.check_takes(
+        label,
+        found,
+        *["rewards"] * (names != ["trajectories"]),
+        *["trajectories"] * reads_trajectories,
+    )
+    function = plugins.with_config(found, config)
+
+    def of_group(
+        rewards: Sequence[float | None], trajectories: Sequence[Trajectory]
+    ) -> list[Advantage]:
+        scored = [at for at, reward in enumerate(rewards) if reward is not None]
+        if not scored:
+            return [None] * len(rewards)
+        given = np.array([rewards[at] for at in scored], np.float64)
+        named: dict[str, Any] = (
+            {"trajectories": [trajectories[at] for at in scored]} if reads_trajectories else {}
+        )
+        named |= dict.fromkeys(names[1:2] if is_first else (), given)
+        with plugins.blamed(label):
+            result = function(*[given] * (not is_first), **named)
+        try:
+            values = np.asarray(result, np.float64)
+        except (TypeError, ValueError):
+            values = np.array(np.nan)
+        if values.shape != given.shape or not np.isfinite(values).all():
+            cause = f"must return {len(given)} finite numbers for {given}, not {result!r:.200}"
+            raise plugins.refusal(label, found, cause)
+        by_place = dict(zip(scored, values.tolist(), strict=True))
+        return list(map(by_place.get, range(len(rewards))))
+
+    return of_group
 
 
 def overlong_penalty(length: int, *, max_len: int, buffer: int, factor: float) -> float:

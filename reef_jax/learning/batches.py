@@ -33,6 +33,7 @@ class Microbatch(struct.PyTreeNode):
     span: int = struct.field(pytree_node=False)  # No prompt plus reply is longer.
     old_logp: Float[Array, "rows time"] | None = None
     ref_logp: Float[Array, "rows time"] | None = None
+    teacher_logp: Float[Array, "rows time"] | None = None
     topk_ids: Int[Array, "rows time k"] | None = None
     topk_advantages: Float[Array, "rows time k"] | None = None
 
@@ -109,10 +110,11 @@ def pack(
     is_shared = any(len(block) > 1 for block in blocks)
     span = min(bucket(longest, smallest=SMALLEST_SPAN), length) if is_shared else length
     top_k = max((s.topk_ids.shape[1] for s in samples if s.topk_ids is not None), default=0)
+    has_teacher = any(sample.teacher_logp is not None for sample in samples)
     rows = _fill_rows(blocks, length)
     rows += [[]] * (round_up(len(rows), packing.rows) - len(rows))
     return [
-        _microbatch(rows[start : start + packing.rows], length, span, top_k)
+        _microbatch(rows[start : start + packing.rows], length, span, top_k, has_teacher)
         for start in range(0, len(rows), packing.rows)
     ]
 
@@ -146,7 +148,9 @@ def _fill_rows(blocks: list[_Block], length: int) -> list[list[_Block]]:
     return rows
 
 
-def _microbatch(rows: list[list[_Block]], length: int, span: int, top_k: int) -> Microbatch:
+def _microbatch(
+    rows: list[list[_Block]], length: int, span: int, top_k: int, has_teacher: bool
+) -> Microbatch:
     shape = (len(rows), length)
     fields: dict[str, Any] = {"loss_mask": np.zeros(shape, bool)}
     fields |= {
@@ -154,7 +158,12 @@ def _microbatch(rows: list[list[_Block]], length: int, span: int, top_k: int) ->
     }
     fields |= {
         name: np.zeros(shape, np.float32)
-        for name in ("loss_weights", "advantages", "behaviour_logp")
+        for name in (
+            "loss_weights",
+            "advantages",
+            "behaviour_logp",
+            *["teacher_logp"] * has_teacher,
+        )
     }
     fields["temperature"] = np.ones(shape, np.float32)
     if top_k:
@@ -191,6 +200,7 @@ def _segments(blocks: list[_Block]) -> list[dict[str, Any]]:
                     "advantages": sample.advantage,
                     "temperature": sample.temperature,
                     "behaviour_logp": sample.behaviour_logp,
+                    "teacher_logp": sample.teacher_logp,
                     "owners": owner,
                     "topk_ids": sample.topk_ids,
                     "topk_advantages": sample.topk_advantages,

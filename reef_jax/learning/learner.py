@@ -1,10 +1,11 @@
 """The one step function, and the learner that feeds it with a policy loss.
 
-It is built from a loss, and knows nothing about policies. It donates the optimiser state and the
-gradients, whose buffers become the new parameters. It never donates the old parameters, so a
+The step is built from a loss, and knows nothing about policies. It donates the optimiser state and
+the gradients, whose buffers become the new parameters. It never donates the old parameters, so a
 sampler or a reference may go on holding them.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
@@ -17,15 +18,22 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
+from reef_jax.core import hosts
+from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Metrics, Sample
 from reef_jax.learning.batches import Microbatch, Packing, pack, teaches
-from reef_jax.learning.losses import LossSettings, log_ratio, policy_loss, score, topk_loss
+from reef_jax.learning.losses import (
+    LossSettings,
+    load_loss,
+    log_ratio,
+    policy_loss,
+    score,
+    topk_loss,
+)
 from reef_jax.model.cpu import compiler_options, cpu_heap
-from reef_jax.model.decoder import Policy, Weights
-from reef_jax.model.hosts.calls import place, program, programs
+from reef_jax.model.decoder import Policy, Weights, in_compute_type
 from reef_jax.model.runtime import Issue, issue_here
-from reef_jax.model.sharding import sharding_for, shards
-from reef_jax.model.weights import in_compute_type
+from reef_jax.model.sharding import place, sharding_for, shards
 
 # (parameters, frozen weights, microbatch) -> (its share of the loss, statistics to add up)
 Loss = Callable[[Weights, Weights, Any], tuple[jax.Array, dict[str, jax.Array]]]
@@ -94,7 +102,7 @@ def _shardings(specs: Specs) -> tuple[dict[str, NamedSharding], NamedSharding]:
     )
 
 
-@programs
+@functools.cache
 def _gradients(loss: Loss, specs: Specs) -> Gradients:
     def accumulate(total: Weights, params: Weights, frozen: Weights, microbatch: Any) -> Any:
         (value, sums), gradient = jax.value_and_grad(loss, has_aux=True)(params, frozen, microbatch)
@@ -112,7 +120,7 @@ def _gradients(loss: Loss, specs: Specs) -> Gradients:
     )
 
 
-@programs
+@functools.cache
 def _updates(optimizer: AdamW, specs: Specs) -> Updates:
     def apply(gradient: Weights, moments: optax.OptState, params: Weights, loss: jax.Array) -> Any:
         norm = optax.tree.norm(gradient)
@@ -141,7 +149,7 @@ class TrainStep:
     def __init__(
         self, loss: Loss, optimizer: AdamW, like: Weights, issue: Issue = issue_here
     ) -> None:
-        """`like` gives the parameters' shapes and shardings. `loss` must hash and pickle."""
+        """`like` gives the parameters' shapes and shardings. `loss` must hash."""
         specs = tuple((name, like[name].shape, like[name].sharding) for name in sorted(like))
         self._issue = issue
         self.gradients: Gradients = _gradients(loss, specs)
@@ -174,7 +182,7 @@ class TrainStep:
 PER_TOKEN_METRICS = ("entropy", "kl", "clip_fraction", "logp_gap/mean", "logp_gap/ratio")
 
 
-@program(static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def logp_of(policy: Policy, chunk: int, weights: Weights, batch: Microbatch) -> jax.Array:
     logp = score(policy, weights, batch, chunk=chunk).logp
     return jax.lax.with_sharding_constraint(logp, row_sharding(policy, batch))
@@ -199,7 +207,10 @@ class PolicyObjective:
     def __call__(
         self, params: Weights, frozen: Weights, batch: Microbatch
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
-        scored = score(self.policy, frozen | params, batch, chunk=self.chunk)
+        is_named = "entropy" in self.settings.names
+        scored = score(
+            self.policy, frozen | params, batch, chunk=self.chunk, trains_entropy=is_named
+        )
         logp = scored.logp
         old_logp = jax.lax.stop_gradient(logp) if batch.old_logp is None else batch.old_logp
         loss, sums = policy_loss(
@@ -212,6 +223,8 @@ class PolicyObjective:
             mask=batch.loss_mask,
             segments=batch.layout.segments,
             settings=self.settings,
+            entropy=scored.entropy,
+            teacher_logp=batch.teacher_logp,
         )
         if batch.topk_advantages is not None:
             loss += topk_loss(scored.at_ids, batch.topk_advantages, batch.loss_weights)
@@ -227,9 +240,8 @@ class PolicyObjective:
 
 
 def objective_for(config: ConfigDict, policy: Policy) -> PolicyObjective:
-    loss = config.loss
-    settings = LossSettings(loss.ratio, loss.clip_low, loss.clip_high, loss.kl_coef, loss.tis_cap)
-    return PolicyObjective(policy, settings, config.train.logit_chunk, loss.old_logp == "sampler")
+    is_against_sampler = config.loss.old_logp == "sampler"
+    return PolicyObjective(policy, load_loss(config), config.train.logit_chunk, is_against_sampler)
 
 
 class Learner:
@@ -247,12 +259,15 @@ class Learner:
         self._config, self._policy, self._issue = config, policy, issue
         self._packing = packing_for(config.train, policy)
         self._frozen = {name: tensor for name, tensor in base.items() if name not in params}
-        self._reference = None
-        if config.loss.kl_coef or config.loss.log_kl:
+        objective, loss, train = objective_for(config, policy), config.loss, config.train
+        self._loss, self._reference = objective.settings, None
+        names = self._loss.names
+        if loss.kl_coef or loss.log_kl or "reference_logp" in names:
             self._reference = in_compute_type(policy, base)
-        self._step = TrainStep(
-            objective_for(config, policy), make_optimizer(config.optimizer), params, issue
-        )
+        # A single update starts from the weights that sampled, so it needs no second pass.
+        is_wanted = "old_logp" in names or loss.tis_cap or not self._loss.own
+        self._needs_old_logp = is_wanted and train.epochs * train.minibatches > 1
+        self._step = TrainStep(objective, make_optimizer(config.optimizer), params, issue)
 
     def init(self, params: Weights) -> TrainState:
         return self._step.init(params)
@@ -263,6 +278,7 @@ class Learner:
     def update(self, state: TrainState, samples: Sequence[Sample]) -> tuple[TrainState, Metrics]:
         """Takes `train.epochs` passes over the samples, in `train.minibatches` updates each."""
         train = self._config.train
+        self._check(samples)
         groups = {group: at for at, group in enumerate(dict.fromkeys(s.group for s in samples))}
         parts = [
             [sample for sample in samples if groups[sample.group] % train.minibatches == part]
@@ -281,12 +297,22 @@ class Learner:
             for name, key in (("trained", "tokens"), ("packed", "packed"))
         }
 
+    def _check(self, samples: Sequence[Sample]) -> None:
+        if "teacher_logp" in self._loss.names and any(s.teacher_logp is None for s in samples):
+            raise UserError("loss.function names teacher_logp, which the recipe's samples lack.")
+        if hosts.in_step():
+            told = [
+                (s.group, s.prompt_ids, s.token_ids, np.sum(s.advantage).item()) for s in samples
+            ]
+            if len(set(hosts.on_each(lambda: hash(tuple(told))))) > 1:
+                raise RunError("The hosts' samples differ. A recipe must draw from its seed alone.")
+
     def _would_drift(self, state: TrainState) -> bool:
         """Whether an update with no advantage would move weights that have learned nothing yet.
 
         There the KL term's gradient is only rounding, which Adam would scale up to a full step.
         """
-        if not (self._config.loss.kl_coef or self._config.optimizer.weight_decay):
+        if self._loss.own or not (self._config.loss.kl_coef or self._config.optimizer.weight_decay):
             return False
         counts = optax.tree.get_all_with_path(state.optimizer, "count")
         return not any(jax.device_get(updates) for _, updates in counts)
@@ -300,12 +326,12 @@ class Learner:
             self._packing,
             config.loss.aggregation,
             norm=config.sampling.max_new_tokens,
-            skip_idle=self._reference is None,  # A KL term has a gradient without any advantage.
+            # A KL term has a gradient without any advantage, and so may a user's loss.
+            skip_idle=self._reference is None and not self._loss.own,
         ):
             batch = place(batch, row_sharding(policy, batch))
             extra = {}
-            # A single update starts from the weights that sampled, so it needs no second pass.
-            if config.train.epochs * config.train.minibatches > 1:
+            if self._needs_old_logp:
                 extra["old_logp"] = self._issue(logp_of, policy, chunk, self.weights(state), batch)
             if self._reference is not None:
                 base = policy.without_adapter()
@@ -323,8 +349,8 @@ def _summarise(reports: list[Metrics]) -> Metrics:
         name: float(np.mean([report[name] for report in applied] or 0.0))
         for name in ("loss", "grad_norm")
     }
-    for name in PER_TOKEN_METRICS:
-        if applied and name in applied[0]:
+    for name in applied[0] if applied else ():
+        if name in PER_TOKEN_METRICS or name.startswith("loss/"):
             metrics[name] = sum(report[name] for report in applied) / tokens
     return metrics | {
         "updates/applied": len(applied),

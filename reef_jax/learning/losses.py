@@ -5,13 +5,20 @@ gradient), `old_logp` (the trainer, at the weights that sampled), `behaviour_log
 sampler) and `ref_logp` (the frozen starting model).
 """
 
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
+from ml_collections import ConfigDict, FrozenConfigDict
 
+from reef_jax.core import plugins
+from reef_jax.core.config_checks import loss_name
+from reef_jax.core.errors import suggestion
 from reef_jax.learning.batches import Microbatch
 from reef_jax.model.attention import row_attention
 from reef_jax.model.decoder import Policy, Weights
@@ -26,7 +33,13 @@ class Scored(NamedTuple):
 
 
 def score(
-    policy: Policy, weights: Weights, batch: Microbatch, *, chunk: int, top_k: int = 0
+    policy: Policy,
+    weights: Weights,
+    batch: Microbatch,
+    *,
+    chunk: int,
+    top_k: int = 0,
+    trains_entropy: bool = False,
 ) -> Scored:
     """Everything is 0 outside the loss mask.
 
@@ -56,7 +69,13 @@ def score(
         hidden, targets, temperature, ids, mask = fields
 
         def read() -> Scored:
-            return read_logits(policy.logits(weights, hidden), targets, temperature, ids, top_k)
+            found = read_logits(policy.logits(weights, hidden), targets, temperature, ids, top_k)
+            is_constant = not trains_entropy  # Its gradient costs passes over the logits.
+            return (
+                found._replace(entropy=jax.lax.stop_gradient(found.entropy))
+                if is_constant
+                else found
+            )
 
         return jax.lax.cond(
             mask.any(), read, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(read))
@@ -86,7 +105,7 @@ def read_logits(
     top, top_ids = jax.lax.top_k(shifted, top_k) if top_k else (nothing, nothing.astype(jnp.int32))
     return Scored(
         logp=jnp.sum(shifted, axis=-1, where=is_target) - log_total,
-        entropy=jax.lax.stop_gradient(entropy),
+        entropy=entropy,
         at_ids=at_ids - log_total[..., None],
         top_ids=top_ids,
         top_logp=top - log_total[..., None],
@@ -95,9 +114,26 @@ def read_logits(
 
 PerToken = Float[Array, "rows time"]
 Mask = Bool[Array, "rows time"]
+TokenLosses = tuple[PerToken, dict[str, Array]]  # With statistics, whose means are logged.
+# What a loss may name.
+ARRAYS: dict[str, Any] = {
+    **dict.fromkeys(("logp", "old_logp", "sampled_logp", "reference_logp"), jnp.float32),
+    **dict.fromkeys(("teacher_logp", "entropy", "advantage"), jnp.float32),
+    "mask": bool,
+    "segments": jnp.int32,
+}
 
 MAX_LOG_RATIO = 20.0
 MAX_SEQUENCE_LOG_RATIO = 10.0
+
+
+@dataclass(frozen=True)
+class OwnLoss:
+    """A user's loss. It keys compiled programs, so it holds the config only if it reads that."""
+
+    reference: str
+    function: Callable[..., Any]
+    config: FrozenConfigDict | None
 
 
 @dataclass(frozen=True)
@@ -107,6 +143,103 @@ class LossSettings:
     clip_high: float = 0.2
     kl_coef: float = 0.0
     tis_cap: float = 0.0  # 0 is off.
+    own: OwnLoss | None = None  # In place of the shipped loss that `ratio` names.
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self.own.function if self.own else LOSSES[self.ratio]
+
+    @property
+    def names(self) -> list[str]:
+        """The arrays that it wants."""
+        found = plugins.parameters_of("loss.function", self.function).parameters.values()
+        return [each.name for each in found if each.default is each.empty or each.name in ARRAYS]
+
+    def per_token(self, arrays: Mapping[str, Any]) -> tuple[PerToken, Mapping[str, Array]]:
+        label = f"loss.function={self.own.reference if self.own else self.ratio}"
+        config = self.own.config if self.own else SimpleNamespace(loss=self)
+        with plugins.blamed(label):
+            result = plugins.with_config(self.function, config)(
+                **{n: arrays[n] for n in self.names}
+            )
+        has_statistics = (
+            isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        )
+        loss, statistics = result if has_statistics else (result, {})
+        for each in (loss, *statistics.values()):
+            if (shape := getattr(each, "shape", type(each).__name__)) != arrays["logp"].shape:
+                cause = f"must return a value for each token: {arrays['logp'].shape}, not {shape}"
+                raise plugins.refusal(label, self.function, cause)
+        return loss, statistics
+
+
+def load_loss(config: ConfigDict) -> LossSettings:
+    """A user's loss is traced once, so that its faults show before any model is loaded."""
+    loss, name = config.loss, loss_name(config)
+    function, label, own = (
+        plugins.find("loss.function", name, LOSSES),
+        f"loss.function={name}",
+        None,
+    )
+    if ":" in name:
+        plugins.parameters_of(label, function)
+        reads_config = "config" in inspect.signature(function).parameters
+        own = OwnLoss(name, function, FrozenConfigDict(config.to_dict()) if reads_config else None)
+    settings = LossSettings(name, loss.clip_low, loss.clip_high, loss.kl_coef, loss.tis_cap, own)
+    if unknown := [each for each in settings.names if each not in ARRAYS]:
+        cause = f"names {unknown[0]}, and may name only config, {', '.join(ARRAYS)}"
+        raise plugins.refusal(
+            label, function, f"{cause}.{suggestion(unknown[0], ARRAYS)}".rstrip(".")
+        )
+    like = {name: jax.ShapeDtypeStruct((2, 3), kind) for name, kind in ARRAYS.items()}
+    jax.eval_shape(settings.per_token, like)
+    return settings
+
+
+def clip(logp: PerToken, old_logp: PerToken, advantage: PerToken, config: Any) -> TokenLosses:
+    """PPO's and GRPO's surrogate (arXiv:2402.03300)."""
+    ratio, loss = jnp.exp(log_ratio(logp, old_logp)), config.loss
+    losses, is_clipped = clipped_surrogate(ratio, advantage, loss.clip_low, loss.clip_high)
+    return losses, {"clip_fraction": is_clipped}
+
+
+def seq_clip(
+    logp: PerToken,
+    old_logp: PerToken,
+    advantage: PerToken,
+    mask: Mask,
+    segments: Array,
+    config: Any,
+) -> TokenLosses:
+    ratio, loss = sequence_ratio(logp, old_logp, mask, segments), config.loss
+    losses, is_clipped = clipped_surrogate(ratio, advantage, loss.clip_low, loss.clip_high)
+    return losses, {"clip_fraction": is_clipped}
+
+
+def window(logp: PerToken, sampled_logp: PerToken, advantage: PerToken, config: Any) -> TokenLosses:
+    kept = windowed_ratio(logp, sampled_logp, config.loss.clip_low, config.loss.clip_high)
+    return -kept * advantage * logp, {"clip_fraction": kept == 0}
+
+
+def cispo(logp: PerToken, old_logp: PerToken, advantage: PerToken, config: Any) -> TokenLosses:
+    """The ratio is a clipped weight, so a clipped token keeps its gradient (arXiv:2506.13585)."""
+    ratio = jax.lax.stop_gradient(jnp.exp(log_ratio(logp, old_logp)))
+    weight = ratio.clip(1 - config.loss.clip_low, 1 + config.loss.clip_high)
+    return -weight * advantage * logp, {"clip_fraction": weight != ratio}
+
+
+def unclipped(logp: PerToken, sampled_logp: PerToken, advantage: PerToken) -> PerToken:
+    return -jnp.exp(log_ratio(logp, sampled_logp)) * advantage
+
+
+def likelihood(logp: PerToken, advantage: PerToken) -> PerToken:
+    return -advantage * logp
+
+
+LOSSES: dict[str, Callable[..., Any]] = {
+    **{each.__name__: each for each in (clip, seq_clip, window, cispo, likelihood)},
+    "none": unclipped,
+}
 
 
 def policy_loss(
@@ -120,32 +253,23 @@ def policy_loss(
     mask: Mask,
     segments: Int[Array, "rows time"],
     settings: LossSettings,
+    entropy: PerToken | None = None,
+    teacher_logp: PerToken | None = None,
 ) -> tuple[Float[Array, ""], dict[str, Array]]:
-    """Σ w·(u·surrogate + kl_coef·k3) (arXiv:2402.03300), and statistics summed over tokens."""
+    """Σ w·(u·loss + kl_coef·k3) (arXiv:2402.03300), and statistics summed over tokens."""
 
     # Selected, not multiplied: padding may hold NaN, and 0 times NaN is NaN.
-    def masked(values: PerToken) -> PerToken:
-        return jnp.where(mask, values, 0.0)
+    def masked(values: Any) -> Any:
+        return None if values is None else jnp.where(mask, values, 0.0)
 
     logp, old_logp, behaviour_logp = masked(logp), masked(old_logp), masked(behaviour_logp)
-    advantages, window = masked(advantages), (settings.clip_low, settings.clip_high)
-    is_clipped = jnp.zeros_like(mask)
-    match settings.ratio:
-        case "clip":
-            loss, is_clipped = clipped_surrogate(
-                jnp.exp(log_ratio(logp, old_logp)), advantages, *window
-            )
-        case "seq_clip":
-            ratio = sequence_ratio(logp, old_logp, mask, segments)
-            loss, is_clipped = clipped_surrogate(ratio, advantages, *window)
-        case "window":
-            kept = windowed_ratio(logp, behaviour_logp, *window)
-            loss, is_clipped = -kept * advantages * logp, kept == 0
-        case "none":
-            loss = -jnp.exp(log_ratio(logp, behaviour_logp)) * advantages
-        case "likelihood":
-            loss = -advantages * logp
-    sums = {"clip_fraction": jnp.sum(is_clipped & mask)}
+    arrays = {"logp": logp, "old_logp": old_logp, "sampled_logp": behaviour_logp, "mask": mask}
+    arrays |= {"reference_logp": masked(ref_logp), "teacher_logp": masked(teacher_logp)}
+    arrays |= {"entropy": masked(entropy), "advantage": masked(advantages), "segments": segments}
+    loss, statistics = settings.per_token(arrays)
+    loss, sums = masked(loss), {"clip_fraction": jnp.zeros(())}
+    for name, values in statistics.items():
+        sums[name if name == "clip_fraction" else f"loss/{name}"] = masked(values).sum()
     if settings.tis_cap:
         loss *= tis_weights(old_logp, behaviour_logp, cap=settings.tis_cap)
     if ref_logp is not None:

@@ -24,9 +24,8 @@ from reef_jax.learning.learner import (
 from reef_jax.learning.losses import PerToken
 from reef_jax.model.attention import row_attention
 from reef_jax.model.decoder import HEAD, Policy, Weights
-from reef_jax.model.hosts.calls import fetch, place, program
 from reef_jax.model.runtime import Issue, issue_here
-from reef_jax.model.sharding import sharding_for
+from reef_jax.model.sharding import fetch, place, sharding_for
 from reef_jax.model.weights import new_adapter
 
 WEIGHT, BIAS = "score.weight", "score.bias"
@@ -44,7 +43,7 @@ def new_parameters(policy: Policy, base: Weights, seed: int) -> Weights:
     }
 
 
-@program(static_argnums=0)
+@jax.jit(static_argnums=0)
 def outputs(policy: Policy, weights: Weights, batch: Microbatch) -> PerToken:
     attend = row_attention(policy.settings, batch.layout, batch.span)
     hidden, _ = policy.hidden(weights, batch.tokens, batch.layout.positions, attend)
@@ -65,7 +64,7 @@ class ScalarObjective:
     def __call__(
         self, params: Weights, frozen: Weights, batch: Microbatch
     ) -> tuple[jax.Array, dict]:
-        values = outputs.jitted(self.policy, frozen | params, batch)
+        values = outputs(self.policy, frozen | params, batch)
         errors = batch.advantages - values
         parts = {"values": values, "errors": errors, "squared_errors": errors**2}
         sums = {name: part.sum(where=batch.loss_mask) for name, part in parts.items()}

@@ -10,19 +10,19 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from reef_jax.core.buckets import bucket
-from reef_jax.core.endpoint import Query, Scorer, Scores
+from reef_jax.core.endpoint import Query, Scorer, Scores, query_for
 from reef_jax.core.records import Metrics, Sample
 from reef_jax.learning.batches import SMALLEST_SPAN, Microbatch, pack
 from reef_jax.learning.learner import packing_for, row_sharding
 from reef_jax.learning.losses import Scored, score, topk_reverse_kl
 from reef_jax.model.decoder import Policy, Weights
-from reef_jax.model.hosts.calls import fetch, place, program
 from reef_jax.model.runtime import Issue, issue_here
+from reef_jax.model.sharding import fetch, place
 
 FEWEST_IDS = 4  # Ids and the top K are padded to one width, so all callers share a compile.
 
 
-@program(static_argnums=(0, 1, 2))
+@jax.jit(static_argnums=(0, 1, 2))
 def _score(policy: Policy, chunk: int, top_k: int, weights: Weights, batch: Microbatch) -> Scored:
     return score(policy, weights, batch, chunk=chunk, top_k=top_k)
 
@@ -56,11 +56,6 @@ class LocalScorer:
         return [scores[owner] for owner in range(len(queries))]
 
 
-def query_for(sample: Sample, prompt: tuple[int, ...] = (), ids: np.ndarray | None = None) -> Query:
-    """Asks about a sample's reply, after its own prompt or another."""
-    return Query(prompt or sample.prompt_ids, sample.token_ids, sample.temperature, ids)
-
-
 def _as_sample(query: Query, width: int) -> Sample:
     length = len(query.token_ids)
     ids = np.zeros((length, width), np.int32)
@@ -78,7 +73,7 @@ def _as_sample(query: Query, width: int) -> Sample:
     )
 
 
-@program(static_argnums=0)
+@jax.jit(static_argnums=0)
 def relative_change(policy: Policy, base: Weights, params: Weights) -> jax.Array:
     """|W - W_base| / |W_base| over all parameters, with an adapter counted as merged."""
 
@@ -97,7 +92,7 @@ def relative_change(policy: Policy, base: Weights, params: Weights) -> jax.Array
     return jnp.sqrt(change / sum(map(squared, base.values())))
 
 
-@program()
+@jax.jit
 def _mean_kl(logp: jax.Array, base_logp: jax.Array, mask: jax.Array) -> jax.Array:
     return topk_reverse_kl(logp, base_logp).mean(where=mask)
 

@@ -302,9 +302,6 @@ class Policy:
     def changed(self, **settings: Any) -> "Policy":
         return replace(self, settings=replace(self.settings, **settings))
 
-    def __reduce__(self) -> tuple:
-        return Policy, (self.settings, self.usable_ids)  # Without the cached `tensors`.
-
     @functools.cached_property
     def tensors(self) -> dict[str, TensorSpec]:
         """Every weight's shape in memory and its logical axes, as the modules declare them."""
@@ -348,3 +345,11 @@ def costs_of(policy: Policy) -> Costs:
     layers, head = sum(size for name, size in sizes.items() if ".layers." in name), sizes[EMBEDDING]
     settings = policy.settings
     return Costs(layers, head, (layers + head) * settings.dtype.itemsize, 2 if settings.lora else 3)
+
+
+def in_compute_type(policy: Policy, weights: Weights) -> Weights:
+    """Narrows float32 master weights once, where the decode loop would do it for every token."""
+    dtype = policy.settings.dtype
+    return {
+        name: each if each.dtype == dtype else each.astype(dtype) for name, each in weights.items()
+    }

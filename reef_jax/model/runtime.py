@@ -1,31 +1,102 @@
-"""Process-wide settings that make JAX start and run faster. None of them changes a result."""
+"""Starts JAX: its caches, and the other hosts if a launcher names any. Nothing is detected."""
 
+import atexit
+import contextlib
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
+from reef_jax.core import hosts, preemption
+from reef_jax.core.buckets import bucket
+from reef_jax.core.errors import UserError
 from reef_jax.model.cpu import cpu_heap
 
 # Calls a jitted function with its arguments. A server's hands the call to its one device thread.
 Issue = Callable[..., Any]
+
+SILENCE_SECONDS = 60  # After this, JAX ends all processes, even if they are stuck in a collective.
+SMALLEST_MESSAGE = 1 << 12
 
 
 def issue_here(program: Callable[..., Any], *arguments: Any) -> Any:
     return program(*arguments)
 
 
-def prepare_runtime() -> None:
-    """Call it before anything starts a thread, since a thread keeps the heap that it first gets."""
-    _cache_compiles_on_disk()
+def prepare_runtime(shared_cache: str | None = None) -> None:
+    """Compiles are kept in JAX_COMPILATION_CACHE_DIR, or in `shared_cache`, or for the user."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update(
+            "jax_compilation_cache_dir", shared_cache or str(root / "reef_jax" / "xla")
+        )
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     cpu_heap.keep_freed_memory()
 
 
-def _cache_compiles_on_disk() -> None:
-    """In JAX_COMPILATION_CACHE_DIR if that is set, else in the user's cache folder."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(root / "reef_jax" / "xla"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+@contextlib.contextmanager
+def joined_hosts(shared_cache: str | None) -> Iterator[None]:
+    """Only process 0 writes compiles, so the others find them only in a folder that all share."""
+    prepare_runtime(shared_cache)
+    if not jax.distributed.is_initialized():
+        jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
+        jax.distributed.initialize(**_membership(), heartbeat_timeout_seconds=SILENCE_SECONDS)
+    if jax.process_count() == 1:
+        yield
+        return
+    cluster = hosts.cluster = hosts.Cluster(jax.process_index(), jax.process_count(), _exchange)
+    ended = threading.Event()
+    threading.Thread(target=cluster.beat, args=(ended,), name="heartbeat", daemon=True).start()
+    try:
+        with preemption.listening() if cluster.index else contextlib.nullcontext():
+            yield
+    except BaseException as error:
+        if error is not cluster.shared_error:  # JAX's own exit would wait for the other hosts.
+            atexit.register(os._exit, 2 if isinstance(error, UserError) else 1)
+        raise
+    finally:
+        ended.set()
+        hosts.cluster = None
+
+
+def _exchange(own: bytes, wants_to_stop: bool) -> tuple[list[bytes], bool]:
+    sizes, stops = multihost_utils.process_allgather(
+        np.array([len(own), wants_to_stop], np.int32)
+    ).T
+    width = bucket(int(sizes.max()), smallest=SMALLEST_MESSAGE, per_doubling=1)
+    words = np.frombuffer(own.ljust(width), np.int32)
+    rows = [words] * len(sizes)
+    if sizes[1:].any():
+        rows = list(multihost_utils.process_allgather(words))
+    elif sizes[0]:
+        rows[0] = multihost_utils.broadcast_one_to_all(words)
+    return [row.tobytes()[:size] for row, size in zip(rows, sizes, strict=True)], bool(stops.any())
+
+
+def _membership() -> dict[str, Any]:
+    cluster = os.environ["REEF_CLUSTER"]
+    if cluster == "auto":
+        return {}
+    count, own = (os.environ.get(name, "") for name in ("REEF_PROCESSES", "REEF_PROCESS"))
+    if not (
+        cluster.rpartition(":")[2].isdigit()
+        and count.isdigit()
+        and own.isdigit()
+        and int(own) < int(count)
+    ):
+        raise UserError(
+            f"REEF_CLUSTER={cluster} must be auto, or process 0's HOST:PORT, with the number of "
+            "processes in REEF_PROCESSES and this one's, from 0, in REEF_PROCESS."
+        )
+    return {
+        "coordinator_address": cluster,
+        "coordinator_bind_address": cluster,  # Or it would listen on every interface.
+        "num_processes": int(count),
+        "process_id": int(own),
+        "cluster_detection_method": "deactivate",
+    }

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from reef_jax.core.errors import UserError
 from reef_jax.model.architecture import Architecture
@@ -71,3 +73,29 @@ def constrain(array: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
     if mesh.size == 1:
         return array
     return jax.lax.with_sharding_constraint(array, sharding_for(mesh, array.shape, axes))
+
+
+def place(tree: Any, sharding: Sharding) -> Any:
+    """Puts NumPy arrays on the devices. Each host loads only its own shards."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
+    )
+
+
+def replicated(array: jax.Array, index: int | None = None) -> jax.Array:
+    """An array, or one entry of its first axis, in a form that every host can read."""
+    if index is None and (array.is_fully_addressable or array.is_fully_replicated):
+        return array
+    assert isinstance(array.sharding, NamedSharding)
+    return _replicated(NamedSharding(array.sharding.mesh, PartitionSpec()), array, index)
+
+
+@jax.jit(static_argnums=0)
+def _replicated(everywhere: Sharding, array: jax.Array, index: jax.Array | None) -> jax.Array:
+    return jax.lax.with_sharding_constraint(array if index is None else array[index], everywhere)
+
+
+def fetch(array: jax.Array) -> np.ndarray:
+    return np.asarray(replicated(array))

@@ -1,9 +1,15 @@
-"""Folders of safetensors files, in Hugging Face's names and layout, read one tensor at a time."""
+"""Folders of safetensors files, in Hugging Face's names and layout, read one tensor at a time.
 
+A folder may be at a URL. Several hosts write one together, each its own files, and its hash is then
+one that they can also check together: that is format version 2, which its index states.
+"""
+
+import contextlib
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +18,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from reef_jax.core import hosts
 from reef_jax.core.errors import UserError
+from reef_jax.core.text_files import sync, write_whole
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 FILE_BYTES = 2 << 30
+BY_SEVERAL_HOSTS = 2
 
 NamedTensors = Iterable[tuple[str, np.ndarray]]
 
@@ -29,7 +38,9 @@ class TensorFolder:
             with _open(path) as file:
                 for name in file.offset_keys():
                     self._paths[name] = path
-                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                    is_here = isinstance(path, Path)
+                    shape = file.get_slice(name).get_shape() if is_here else file.shape_of(name)
+                    self.shapes[name] = tuple(shape)
 
     def read(self, name: str, index: tuple[slice, ...] | None = None) -> np.ndarray:
         # Opened for each read, so that the pages of a large file do not stay resident.
@@ -44,11 +55,41 @@ class TensorFolder:
 
     def content_hash(self) -> str:
         """Of names, types, shapes and values, however they are split into files."""
-        digest = hashlib.sha256()
-        for name, tensor in self:
-            digest.update(f"{name} {tensor.dtype.name} {tensor.shape}\n".encode())
-            digest.update(tensor.reshape(-1).view(np.uint8).data)
-        return digest.hexdigest()
+        index = self.folder / INDEX_FILE
+        metadata = json.loads(index.read_bytes()).get("metadata") if index.exists() else None
+        if (metadata or {}).get("format_version") != BY_SEVERAL_HOSTS:
+            return hosts.on_leader(hash_tensors)(self)
+        return _joined(
+            hosts.share_out(
+                lambda names: [(name, hash_tensors([(name, self.read(name))])) for name in names],
+                sorted(self.shapes),
+            )
+        )
+
+
+def hash_tensors(tensors: NamedTensors) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in tensors:
+        digest.update(f"{name} {tensor.dtype.name} {tensor.shape}\n".encode())
+        digest.update(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def hash_when_written(tensors: NamedTensors) -> str:
+    """Of each host's share, or on one host of all tensors in the order of their names."""
+    if not hosts.in_step():
+        return hash_tensors(tensors)
+    shares = hosts.on_each(lambda: [(each[0], hash_tensors([each])) for each in tensors])
+    return _joined([pair for share in shares for pair in share])
+
+
+def _joined(hashes: Iterable[Sequence[str]]) -> str:
+    return hashlib.sha256(json.dumps(sorted(map(list, hashes))).encode()).hexdigest()
+
+
+def is_whole(folder: Path) -> bool:
+    """Either file is written last."""
+    return (folder / SINGLE_FILE).exists() or (folder / INDEX_FILE).exists()
 
 
 def _tensor_files(folder: Path) -> list[Path]:
@@ -67,24 +108,58 @@ def _tensor_files(folder: Path) -> list[Path]:
 
 def _open(path: Path) -> Any:
     try:
-        return safetensors.safe_open(path, "numpy")
-    except (OSError, safetensors.SafetensorError) as error:
+        return safetensors.safe_open(path, "numpy") if isinstance(path, Path) else _AtUrl(path)
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is missing or damaged: {error}.") from error
 
 
+class _AtUrl(contextlib.ExitStack):
+    """What `safe_open`, which needs a disk, is for a release's float32 tensors in a bucket."""
+
+    def __init__(self, path: Any) -> None:
+        super().__init__()
+        self._file = self.enter_context(path.open("rb"))
+        self._header = json.loads(self._file.read(int.from_bytes(self._file.read(8), "little")))
+        self._start = self._file.tell()
+
+    def offset_keys(self) -> list[str]:
+        return [name for name in self._header if name != "__metadata__"]
+
+    def shape_of(self, name: str) -> list[int]:
+        return self._header[name]["shape"]
+
+    def get_tensor(self, name: str) -> np.ndarray:
+        begin, end = self._header[name]["data_offsets"]
+        self._file.seek(self._start + begin)
+        return np.frombuffer(self._file.read(end - begin), "<f4").reshape(self.shape_of(name))
+
+    get_slice = get_tensor
+
+
 def write_tensors(folder: Path, tensors: NamedTensors, *, file_bytes: int = FILE_BYTES) -> None:
-    """Holds only one file's tensors in memory at a time."""
-    weight_map, total = {}, 0
-    for number, part in enumerate(_parts(tensors, file_bytes), start=1):
-        file_name = f"model-{number:05d}.safetensors"
-        save_file(folder / file_name, part.items())
-        weight_map.update(dict.fromkeys(part, file_name))
-        total += sum(tensor.nbytes for tensor in part.values())
-    if len(files := set(weight_map.values())) == 1:
-        (folder / files.pop()).rename(folder / SINGLE_FILE)
-    else:
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+    """Each host writes those that it is given, and holds one file's tensors in memory at a time."""
+    cluster, remaining = hosts.in_step(), iter(tensors)
+    prefix = f"model-host{cluster.index}" if cluster else "model"
+
+    def write_own() -> dict[str, tuple[str, int]]:
+        written: dict[str, tuple[str, int]] = {}
+        try:
+            for number, part in enumerate(_parts(remaining, file_bytes), start=1):
+                save_file(folder / (file := f"{prefix}-{number:05d}.safetensors"), part.items())
+                written |= {name: (file, tensor.nbytes) for name, tensor in part.items()}
+        finally:  # The other hosts need this one's shards, even if its disk is full.
+            deque(remaining if cluster else (), maxlen=0)
+        return written
+
+    written = {name: each for share in hosts.on_each(write_own) for name, each in share.items()}
+    weight_map = {name: file for name, (file, _) in written.items()}
+    if len(files := set(weight_map.values())) == 1 and not cluster:
+        (folder / files.pop()).replace(folder / SINGLE_FILE)
+        return
+    metadata = {"total_size": sum(size for _, size in written.values())}
+    metadata |= {"format_version": BY_SEVERAL_HOSTS} if cluster else {}
+    index = json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2)
+    hosts.on_leader(write_whole)(folder / INDEX_FILE, index.encode())
 
 
 def _parts(tensors: NamedTensors, file_bytes: int) -> Iterator[dict[str, np.ndarray]]:
@@ -103,6 +178,10 @@ def save_file(path: Path, tensors: NamedTensors) -> None:
     # safetensors silently writes the wrong values for a transposed view.
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors}
     try:
-        safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
+        if isinstance(path, Path):
+            safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
+        else:
+            path.write_bytes(safetensors.numpy.save(contiguous, metadata={"format": "pt"}))
     except safetensors.SafetensorError as error:
         raise OSError(f"Cannot write {path}: {error}") from error
+    sync(path)

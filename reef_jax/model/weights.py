@@ -14,8 +14,7 @@ from jax.sharding import NamedSharding
 
 from reef_jax.core.errors import UserError
 from reef_jax.model.decoder import ALL_LAYERS, EMBEDDING, HEAD, Policy, Weights
-from reef_jax.model.hosts.calls import fetch, on_all_hosts, place
-from reef_jax.model.sharding import sharding_for
+from reef_jax.model.sharding import place, replicated, sharding_for
 from reef_jax.model.tensor_files import TensorFolder
 
 
@@ -73,10 +72,7 @@ def load_weights(policy: Policy, stored: TensorFolder, names: Iterable[str], dty
 
 def load_like(like: Mapping[str, Any], stored: TensorFolder) -> Weights:
     """Each host reads its own shards straight from the file, so none holds the whole model."""
-    return on_all_hosts(_load, dict(like), stored)
 
-
-def _load(like: Mapping[str, Any], stored: TensorFolder) -> Weights:
     def read(dtype: Any, name: str, index: Any) -> np.ndarray:
         part = (
             stored.read(name, index[::-1]).T if _is_transposed(name) else stored.read(name, index)
@@ -106,33 +102,22 @@ def _layer_names(name: str, shape: tuple[int, ...]) -> list[str]:
 
 
 def stored_form(weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
-    """One layer's tensor at a time."""
-    for name in sorted(weights):
-        parts: dict[Any, str] = dict(enumerate(_layer_names(name, weights[name].shape))) or {
-            None: name
-        }
-        for layer, stored in parts.items():
-            tensor = fetch(weights[name], layer)
-            yield stored, tensor.T if _is_transposed(name) else tensor
-
-
-def in_compute_type(policy: Policy, weights: Weights) -> Weights:
-    """Narrows float32 master weights once, where the decode loop would do it for every token."""
-    dtype = policy.settings.dtype
-    wide = {name: tensor for name, tensor in weights.items() if tensor.dtype != dtype}
-    return weights | (on_all_hosts(_cast, wide, dtype) if wide else {})
-
-
-def _cast(weights: Weights, dtype: Any) -> Weights:
-    return {name: tensor.astype(dtype) for name, tensor in weights.items()}
+    """One layer's tensor at a time, by name. Of several hosts, each gets its share of them."""
+    parts = sorted(
+        (stored, name, layer)
+        for name, tensor in weights.items()
+        for layer, stored in list[Any](enumerate(_layer_names(name, tensor.shape)))
+        or [(None, name)]
+    )
+    for number, (stored, name, layer) in enumerate(parts):
+        whole = replicated(weights[name], layer)
+        if number % jax.process_count() == jax.process_index():
+            yield stored, np.asarray(whole).T if _is_transposed(name) else np.asarray(whole)
 
 
 def new_adapter(policy: Policy, seed: int) -> Weights:
     """A is uniform within 1/sqrt(inputs) and B is zero, so the policy starts as the base model."""
-    return on_all_hosts(_new_adapter, policy, seed) if policy.settings.lora else {}
 
-
-def _new_adapter(policy: Policy, seed: int) -> Weights:
     def new(name: str, shape: tuple[int, ...]) -> np.ndarray:
         if layers := _layer_names(name, shape):
             return np.stack([new(each, shape[1:]) for each in layers])
@@ -148,10 +133,7 @@ def _new_adapter(policy: Policy, seed: int) -> Weights:
 
 def random_base(policy: Policy, seed: int, dtype: Any) -> Weights:
     """Weights of the right shape and scale, made on the devices, for measuring speed."""
-    return on_all_hosts(_random_base, policy, seed, dtype)
 
-
-def _random_base(policy: Policy, seed: int, dtype: Any) -> Weights:
     @functools.cache
     def maker(shape: tuple[int, ...], sharding: NamedSharding, is_scale: bool) -> Any:
         def make(number: jax.Array) -> jax.Array:
@@ -169,10 +151,10 @@ def _random_base(policy: Policy, seed: int, dtype: Any) -> Weights:
 
 
 def hash_in_memory(weights: Weights) -> str:
-    """Of the arrays as the devices hold them, one at a time."""
+    """Of the arrays as this host's devices hold them, one shard at a time."""
     digest = hashlib.sha256()
-    for name, tensor in stored_form(weights):
+    for name in sorted(weights):
         digest.update(name.encode())
-        held = tensor.T if _is_transposed(name) else tensor
-        digest.update(np.array(held, order="C").reshape(-1).view(np.uint8).data)
+        for shard in (each for each in weights[name].addressable_shards if not each.replica_id):
+            digest.update(np.array(shard.data, order="C").reshape(-1).view(np.uint8).data)
     return digest.hexdigest()

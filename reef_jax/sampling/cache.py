@@ -8,6 +8,7 @@ to each of them.
 """
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

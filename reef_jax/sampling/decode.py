@@ -6,6 +6,7 @@ prefill needs no logits, and a slot starts exactly as it continues.
 
 import functools
 import math
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +17,6 @@ from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
 from reef_jax.model.attention import Keys, Layout, row_attention
 from reef_jax.model.decoder import Policy, Weights
-from reef_jax.model.hosts.calls import programs
 from reef_jax.sampling.cache import (
     Cache,
     CacheShape,
@@ -232,7 +232,7 @@ def _prefill_for(policy: Policy) -> Callable[..., list]:
     return jax.jit(functools.partial(prefill, policy))
 
 
-@programs
+@functools.cache
 def programs_for(policy: Policy, end_ids: tuple[int, ...], shape: CacheShape) -> Programs:
     spec = cache_spec(policy.settings, shape)
     placed = jax.tree.map(lambda leaf: leaf.sharding, spec)

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from reef_jax.core.chat import Chat
-from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json, Sampled, then
+from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json, then
 from reef_jax.core.errors import ContextError, UserError
 from reef_jax.core.records import Completion, Request, SamplingSettings, Stream
-from reef_jax.core.reply_format import ReplyFormat
+from reef_jax.core.reply_format import ReplyFormat, as_reply
 from reef_jax.model.decoder import Policy, Weights
-from reef_jax.model.weights import in_compute_type
 from reef_jax.sampling.engine import Engine, Generation, HeldWeights
 from reef_jax.sampling.sampler import Reply
 
@@ -44,8 +43,7 @@ class LocalEndpoint:
 
     def holding(self, weights: Weights) -> "LocalEndpoint":
         """The same engine, with other weights."""
-        held = HeldWeights(self.engine.call(in_compute_type, self.policy, weights))
-        return dataclasses.replace(self, held=held)
+        return dataclasses.replace(self, held=self.engine.hold(self.policy, weights))
 
     def count_tokens(self, request: ChatRequest) -> int:
         # Clients count in order to learn that a conversation has outgrown the context.
@@ -109,29 +107,9 @@ class _Writer:
         self._send(*self._format.so_far(text), reply)
 
     def finish(self, completion: Completion) -> ChatReply:
-        reasoning, text, calls = self._format.whole(completion.text)
-        self._send(reasoning, text, completion)
-        prompt, settings = self._sampling.prompt_ids, self._sampling.settings
-        is_cut = completion.finish_reason == "length"
-        return ChatReply(
-            text=text,
-            reasoning=reasoning,
-            tool_calls=calls,
-            finish_reason="tool_calls" if calls and not is_cut else completion.finish_reason,
-            stop_string=completion.stop_string,
-            prompt_tokens=len(prompt),
-            completion_tokens=len(completion.token_ids),
-            cached_tokens=completion.cached_tokens,
-            logprobs=self._logprobs(completion, 0),
-            sampled=Sampled(
-                prompt,
-                completion.token_ids,
-                completion.logprobs,
-                settings.temperature,
-                settings.top_p,
-                settings.top_k,
-            ),
-        )
+        reply = as_reply(self._sampling, completion, self._format)
+        self._send(reply.reasoning, reply.text, completion)
+        return dataclasses.replace(reply, logprobs=self._logprobs(completion, 0))
 
     def _send(self, reasoning: str, text: str, drawn: Reply | Completion) -> None:
         if self._on_delta is None:

@@ -14,13 +14,12 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from reef_jax.core import preemption
+from reef_jax.core import hosts
 from reef_jax.core.buckets import bucket, round_up
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Alternatives, Completion, Request
-from reef_jax.model.decoder import Policy, Weights
+from reef_jax.model.decoder import Policy, Weights, in_compute_type
 from reef_jax.model.sharding import shards
-from reef_jax.model.weights import in_compute_type
 from reef_jax.sampling.cache import CacheShape, PrefixMap
 from reef_jax.sampling.decode import CHUNK_TOKENS, Chunk, Slots, programs_for
 
@@ -264,7 +263,7 @@ class Sampler:
             scheduler.submit(ticket, requests[ticket])
         finished: dict[int, Completion] = {}
         while not scheduler.is_idle:
-            preemption.check()
+            hosts.check_stop()
             finished.update(scheduler.advance())
         return [finished[ticket] for ticket in range(len(requests))]
 

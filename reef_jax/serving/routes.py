@@ -31,7 +31,7 @@ class ChangeRequest(Body):
     agent_record_id: RecordId | None = None
 
 
-class Report(Body):
+class ScoreReport(Body):
     score: float | None = None
     feedback: str | dict[str, Any] | None = None
     references: Annotated[list[str], Field(max_length=10_000)] = []
@@ -41,15 +41,18 @@ class Report(Body):
 
 @router.post("/report")
 def report(request: Request, body: JsonBody) -> Json:
-    return _store(request, checked(Report, body).model_dump())
+    return _store(request, checked(ScoreReport, body).model_dump())
 
 
 @router.post("/harness/requests")
 def request_change(request: Request, body: JsonBody) -> Json:
     service, content = service_of(request), checked(ChangeRequest, body).model_dump()
     config = service.config
-    if not service.learner or config.recipe != "reefine" or config.search.trigger == "auto":
-        raise ConflictError("Requests need recipe=reefine, with search.trigger=hybrid or manual.")
+    if not service.learner or not service.takes_requests or config.search.trigger == "auto":
+        raise ConflictError(
+            "Requests need a recipe that takes them, such as recipe=reefine, with "
+            " search.trigger=hybrid or manual."
+        )
     return _store(request, content)
 
 
@@ -123,9 +126,7 @@ def _scenario_status(service: Service, scenario: Scenario) -> Json:
     counts = service.records.counts(scenario.name)
     head, last = scenario.head.release, scenario.last_training
     learning = (
-        service.learner.recipe.describe(scenario.name, counts)
-        if service.learner
-        else {"idle": True}
+        service.learner.stage.describe(scenario.name, counts) if service.learner else {"idle": True}
     )
     return {
         "scenario_step": head.version,
@@ -139,7 +140,7 @@ def _scenario_status(service: Service, scenario: Scenario) -> Json:
             "waiting_reports": service.records.waiting_reports(scenario.name),
         },
         "inference_admission": {"open": service.in_flight < service.config.server.max_requests},
-        "checkpoint_storage": {"free_bytes": shutil.disk_usage(service.run.path).free},
+        "checkpoint_storage": {"free_bytes": shutil.disk_usage(service.run.disk).free},
     }
 
 

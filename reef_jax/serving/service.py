@@ -1,6 +1,7 @@
 """What the routes share."""
 
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from ml_collections import ConfigDict
 from starlette.requests import Request
@@ -8,12 +9,20 @@ from starlette.requests import Request
 from reef_jax.core.errors import Faults, UserError
 from reef_jax.core.http_endpoint import RELEASE_HEADER
 from reef_jax.core.releases import DEFAULT_SCENARIO
-from reef_jax.serving.worker import Worker
 from reef_jax.store.records import Records
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.scenarios import Scenario, Scenarios
 
 RELEASE_HEADERS = (RELEASE_HEADER, "x-reef-artifact-version")
+
+
+class Learning(Protocol):
+    """The learner's thread. Its stage has `learns_from`, and `describe` for a scenario's status."""
+
+    stage: Any
+    last_drain_at: float | None
+
+    def notify(self) -> None: ...
 
 
 @dataclass
@@ -23,12 +32,13 @@ class Service:
     scenarios: Scenarios
     records: Records
     faults: Faults
-    learner: Worker | None
+    learner: Learning | None
     context: int | None  # None for a URL.
+    takes_requests: bool
     in_flight: int = 0  # Changed only by the event loop.
 
     def takes(self, kind: str) -> bool:
-        return self.learner is not None and self.learner.recipe.learns_from == kind
+        return self.learner is not None and self.learner.stage.learns_from == kind
 
     def scenario_to_write(self, request: Request, name: str) -> Scenario:
         if not self.config.server.create_scenarios:

@@ -1,31 +1,25 @@
 """Writes that a crash cannot leave half done, and the version stamp on each format."""
 
-import contextlib
 import json
-import os
 from pathlib import Path
 from typing import Any
 
+from reef_jax.core import hosts
 from reef_jax.core.errors import UserError
+from reef_jax.core.text_files import write_whole
 
 FORMAT_VERSION = 1
 
 
+@hosts.on_leader
 def write_text(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.tmp")
-    with temporary.open("w", encoding="utf-8", newline="") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
-    # Until its folder is synced too, a power cut can undo the rename.
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some file systems cannot, and the file is in place.
-            os.fsync(folder)
-    finally:
-        os.close(folder)
+    write_whole(path, text.encode())
+
+
+@hosts.on_leader
+def exists(path: Path) -> bool:
+    """As process 0 sees it. Another host's view of a shared disk may lag."""
+    return path.exists()
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -33,6 +27,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(stamped, indent=2, allow_nan=False) + "\n")
 
 
+@hosts.on_leader
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())

@@ -1,8 +1,8 @@
 """Served chats and reports in SQLite, each with its status.
 
 A status only moves on from an open one, so nothing that has trained can be queued again. Manifests
-are the commit point for training: `settle` copies their word here, and may be repeated. The status is
-stored, and shown to clients, under the name `fate`.
+are the commit point for training: `settle` copies their word here, and may be repeated. The
+status is stored, and shown to clients, under the name `fate`.
 """
 
 import contextlib

@@ -5,14 +5,17 @@ Writing the manifest is the commit point. Tensors are stored first, so a listed 
 
 import dataclasses
 import hashlib
+import itertools
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from reef_jax.core import hosts
 from reef_jax.core.errors import ConflictError, NotFoundError, UserError
 from reef_jax.core.releases import BaseModel, Lora, Release, ReleaseWeights, content_id
+from reef_jax.model.tensor_files import is_whole
 from reef_jax.store.files import read_json, write_json
 
 LONGEST_NAME = 256
@@ -51,17 +54,25 @@ class ReleaseHistory:
     def newest_first(self) -> Iterator[Release]:
         return (read_release(self._manifest(number)) for number in reversed(range(self._count())))
 
+    @hosts.on_leader
     def newest(self) -> Release:
         """The head, or a release after it that is pending."""
         return next(self.newest_first())
+
+    @hosts.on_leader
+    def since(self, release_id: str) -> list[Release]:
+        """Newest first."""
+        return list(itertools.takewhile(lambda each: each.id != release_id, self.newest_first()))
 
     def is_current(self, release: Release) -> bool:
         """The head is not, while newer files wait for review: restoring it turns them down."""
         return release == self.head() and release.files == self.newest().files
 
+    @hosts.on_leader
     def head(self) -> Release | None:
         return next((release for release in self.newest_first() if not release.pending), None)
 
+    @hosts.on_leader
     def find(self, name: str) -> Release:
         """By id, by the number that starts its id, or as "first" or "head"."""
         if not (count := self._count()):
@@ -80,7 +91,7 @@ class ReleaseHistory:
 
     def is_restorable(self, release: Release) -> bool:
         content_hash = release.weights.tensors_hash
-        return content_hash is None or (self._tensors / content_hash).is_dir()
+        return content_hash is None or is_whole(self._tensors / content_hash)
 
     def find_restorable(self, name: str) -> Release:
         release = self.find(name)
@@ -88,6 +99,7 @@ class ReleaseHistory:
             raise ConflictError(f"The tensors of release {release.id} are gone; see release.keep.")
         return release
 
+    @hosts.on_leader
     def publish(
         self,
         operation: Literal["creation", "training", "rollback", "promote"],
@@ -150,7 +162,7 @@ class ReleaseHistory:
         return count
 
 
-def _weights(stored: Mapping[str, Any]) -> ReleaseWeights:
+def read_weights(stored: Mapping[str, Any]) -> ReleaseWeights:
     lora = stored["lora"]
     adapter = lora and Lora(lora["rank"], lora["alpha"], tuple(lora["targets"]))
     return ReleaseWeights(BaseModel(**stored["base"]), stored["tensors_hash"], adapter)
@@ -159,8 +171,10 @@ def _weights(stored: Mapping[str, Any]) -> ReleaseWeights:
 def read_release(path: Path) -> Release:
     manifest = read_json(path)
     try:
-        manifest["weights"] = _weights(manifest["weights"])
-        manifest["companions"] = {k: _weights(v) for k, v in manifest.get("companions", {}).items()}
+        manifest["weights"] = read_weights(manifest["weights"])
+        manifest["companions"] = {
+            k: read_weights(v) for k, v in manifest.get("companions", {}).items()
+        }
         manifest["receipts"] = tuple(manifest.get("receipts", ()))
         return Release(**manifest)
     except (KeyError, TypeError) as error:

@@ -1,6 +1,7 @@
 """A run directory: who may write to it, and whether a config may resume it."""
 
 import contextlib
+import hashlib
 import importlib.metadata
 import json
 import logging
@@ -11,14 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from etils import epath
 from ml_collections import ConfigDict
 
-from reef_jax.core.config import differences, with_defaults
+from reef_jax.core import hosts, plugins
+from reef_jax.core.config import differences, with_overrides
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
-from reef_jax.store.files import read_json, write_json
-from reef_jax.store.mirror import Mirror
+from reef_jax.store.files import exists, read_json, write_json, write_text
 from reef_jax.store.releases import FIRST_MANIFEST, ReleaseHistory, read_release, scenario_names
+from reef_jax.store.spool import Spool
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +41,7 @@ FREE = (
     *("train.microbatch_rows", "train.min_row_tokens", "train.max_row_tokens", "train.logit_chunk"),
     *("sampling.slots", "server.slots", "server.prefill_tokens", "proposer.slots"),
     *("sandbox.parallel", "search.parallel", "checkpoint.", "eval.every", "release.every"),
-    "eval.before_from",
+    *("eval.before_from", "rollout.keep"),
     *("reward_timeout", "search.scorer_timeout", "endpoint.attempts"),
     *("endpoint.timeout", "proposer.timeout", "executor.timeout"),
 )
@@ -46,21 +49,31 @@ FREE = (
 AFTER_THE_START = (
     *("seed", "steps", "optimizer.", "loss.", "train."),
     *("rollout.prompts", "rollout.group_size", "rollout.shuffle_rewards", "sampling.temperature"),
+    "rollout.advantage",
 )
 
 
 class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._mirror = Mirror(str(path)) if "://" in str(path) else None
-        self.path = self._mirror.local if self._mirror else Path(path).expanduser().resolve()
-        self._location = str(path if self._mirror else self.path)
-        home: Any = self._mirror.remote if self._mirror else self.path
-        self.profile_request = home / "profile"
+        self._spool: Spool | None = None
+        self.path: Any = Path(path).expanduser().resolve()
+        if "://" in (url := str(path).rstrip("/")):
+            if not url.startswith(("gs://", "file:///")):
+                raise UserError(
+                    f"{url} is a URL. A run directory must be a path, gs:// or file:///."
+                )
+            self.path = epath.Path(url.removeprefix("file://"))
+            self._spool = Spool(url, self.path)
+        self.disk: Path = self._spool.local if self._spool else self.path
+        self.metrics_file = self.disk / "metrics.jsonl"
+        self.tensorboard = self.disk / "tensorboard"
+        self.records_file = self.disk / "records.sqlite"
+        self.profile_request = self.path / "profile"
         self.config_file = self.path / "config.json"
-        self.metrics_file = self.path / "metrics.jsonl"
         self.summary_file = self.path / "summary.json"
-        self.tensorboard = self.path / "tensorboard"
-        self.checkpoints = home / "checkpoints"
+        self.checkpoints = self.path / "checkpoints"
+        self.compiles = self.path / "compiles"
+        self.rollouts = self.path / "rollouts"
         self.weights = self.path / "weights"
         self.files = self.path / "files"
         self.searches = self.path / "search"
@@ -68,20 +81,14 @@ class RunDirectory:
         self.confirmations = self.path / "evaluations" / "sealed"
         self.step_scorer_file = self.path / "evaluations" / "step_scorer.json"
         self.episodes_file = self.path / "episodes.jsonl"
-        self.records_file = self.path / "records.sqlite"
         self._revisions_file = self.path / "revisions.json"
+        self._histories: dict[str, ReleaseHistory] = {}
 
-    def __reduce__(self) -> tuple:
-        return RunDirectory, (self._location,)
-
-    def refresh(self) -> None:
-        if self._mirror:
-            self._mirror.refresh()
-
+    @hosts.on_leader
     def push(self) -> None:
-        """Brings a run directory at a URL up to date."""
-        if self._mirror:
-            self._mirror.push()
+        """Brings the logs and the records of a run at a URL up to date."""
+        if self._spool:
+            self._spool.push()
 
     def _try_to_push(self) -> None:
         try:
@@ -89,30 +96,25 @@ class RunDirectory:
         except RunError as error:
             logger.warning("%s. It is safe on this host, and will be tried again.", error)
 
-    def fetch_tensors(self, content_hash: str | None) -> None:
-        """For a host other than the one that writes."""
-        if self._mirror and content_hash:
-            self._mirror.pull_folder(f"weights/{content_hash}")
-
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> "RunDirectory":
         run = cls(path)
-        run.refresh()
-        if not run.config_file.is_file():
+        if not exists(run.config_file):
             raise UserError(f"{path} is not a run directory: it has no config.json.")
         read_json(run.config_file)
+        if run._spool:
+            hosts.on_leader(run._spool.pull)()
         return run
 
     def config(self) -> ConfigDict:
         """Keys added since the run was made take their defaults."""
-        return with_defaults(read_json(self.config_file)["config"])
+        return with_overrides(read_json(self.config_file)["config"], {})
 
-    def recorded(self, key: str) -> str:
-        """The fingerprint of an input, or nothing if the run is new."""
-        return (
-            read_json(self.config_file)["inputs"].get(key, "") if self.config_file.exists() else ""
-        )
+    def recorded(self) -> dict[str, str]:
+        """The fingerprints of its inputs, or nothing if the run is new."""
+        return read_json(self.config_file)["inputs"] if exists(self.config_file) else {}
 
+    @hosts.on_leader
     def revision_of(self, name: str, asked: str) -> str | None:
         """The commit that a hub model's revision, such as a branch, stood for in this run."""
         if known := self._revisions().get(f"{name}@{asked}"):
@@ -127,6 +129,7 @@ class RunDirectory:
                         return weights.base.revision
         return None
 
+    @hosts.on_leader
     def keep_revision(self, name: str, asked: str, commit: str | None) -> None:
         if commit and commit != self.revision_of(name, asked):
             known = self._revisions() | {f"{name}@{asked}": commit}
@@ -137,14 +140,20 @@ class RunDirectory:
 
     def is_training_run(self) -> bool:
         """Made by `run`, which alone fingerprints its tasks, and not by `serve`."""
-        return self.config_file.exists() and "data.train" in read_json(self.config_file)["inputs"]
+        return "data.train" in self.recorded()
 
     def releases(self, scenario: str = DEFAULT_SCENARIO) -> ReleaseHistory:
-        if (self.path / "frozen" / "config.json").exists() and (self.path / "scores").is_dir():
-            raise UserError(
-                f"{self.path} holds a comparison. Name an arm, such as {self.path / 'both'}."
+        """Each is kept, since a new one lists its whole folder."""
+        if scenario not in self._histories:
+            if (self.path / "frozen" / "config.json").exists() and (self.path / "scores").is_dir():
+                raise UserError(
+                    f"{self.path} holds a comparison. Name an arm, such as {self.path / 'both'}."
+                )
+            root = self.path / "releases"
+            self._histories[scenario] = ReleaseHistory(
+                root, scenario, self.weights, self._try_to_push
             )
-        return ReleaseHistory(self.path / "releases", scenario, self.weights, self._try_to_push)
+        return self._histories[scenario]
 
     def scenario_names(self) -> list[str]:
         return scenario_names(self.path / "releases")
@@ -152,12 +161,13 @@ class RunDirectory:
     def evaluation_file(self, step: int) -> Path:
         return self.path / "evaluations" / f"step-{step:06d}.json"
 
+    @hosts.on_leader
     def first_evaluation_for(self, other: "RunDirectory") -> dict[str, Any]:
         """This run's score before training, if it is also what `other` would get."""
         config, path = other.config(), self.evaluation_file(0)
         changes = differences(self.config(), config)
         unlike = [key for key in changes if not key.startswith((*FREE, *AFTER_THE_START))]
-        if read_json(self.config_file)["inputs"] != read_json(other.config_file)["inputs"]:
+        if self.recorded() != other.recorded():
             unlike.append("the content of the model or the tasks")
         if config.eval.temperature and "seed" in changes:
             unlike.append("seed")
@@ -169,9 +179,15 @@ class RunDirectory:
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         """Held by the one writer. The system frees it when that process ends, however it ends."""
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        with contextlib.ExitStack() as stack:
+            self._take_lock(stack)
+            yield
+
+    @hosts.on_leader
+    def _take_lock(self, stack: contextlib.ExitStack) -> None:
+        lock = filelock.FileLock(self.disk / ".lock", blocking=False)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.disk.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout as error:
             raise UserError(
@@ -179,13 +195,12 @@ class RunDirectory:
             ) from error
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
-        with contextlib.ExitStack() as stack:
-            stack.callback(lock.release)
-            if self._mirror:
-                self._mirror.take_over()
-                stack.callback(self.push)
-            yield
+        stack.callback(lock.release)
+        if self._spool:
+            self._spool.pull(to_write=True)
+            stack.callback(self._spool.push)
 
+    @hosts.on_leader
     def check_resumable(
         self,
         config: ConfigDict,
@@ -224,6 +239,7 @@ class RunDirectory:
                 "another --workdir."
             )
 
+    @hosts.on_leader
     def record(
         self, config: ConfigDict, inputs: Mapping[str, str], fixed: Sequence[str] | None = None
     ) -> None:
@@ -233,6 +249,26 @@ class RunDirectory:
         stored = read_json(self.config_file) if self.config_file.exists() else None
         if stored != json.loads(json.dumps(content)):
             write_json(self.config_file, content)
+        self._store_plugins()
+
+    def _store_plugins(self) -> None:
+        """Every text that a plug-in has had in this run stays, under its hash."""
+        index = self.path / "plugins" / "index.json"
+        known = read_json(index)["files"] if index.exists() else {}
+        for reference, (file_name, text) in plugins.texts.items():
+            name = f"{hashlib.sha256(text.encode()).hexdigest()[:12]}/{file_name}"
+            if name == (last := (known.get(reference) or [None])[-1]):
+                continue
+            if last:
+                logger.warning(
+                    "The text of %s has changed since this run last used it. The run goes on with "
+                    "the new text, and keeps both in %s.",
+                    reference,
+                    index.parent,
+                )
+            known[reference] = [*known.get(reference, ()), name]
+            write_text(index.parent / name, text)
+            write_json(index, {"files": known})
 
 
 def _is_binding(key: str, old: Any, new: Any) -> bool:

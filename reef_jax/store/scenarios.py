@@ -4,7 +4,6 @@ Requests read a head without a lock. A head is replaced in one assignment, after
 loaded and its manifest is written, so a failure at any point leaves the last one serving.
 """
 
-import shutil
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,6 +12,8 @@ from typing import Literal, NamedTuple
 from reef_jax.core.endpoint import Endpoint
 from reef_jax.core.errors import ConflictError, LimitError, NotFoundError
 from reef_jax.core.releases import Release, ReleaseWeights
+from reef_jax.core.text_files import remove_folder
+from reef_jax.model.tensor_files import INDEX_FILE, SINGLE_FILE
 from reef_jax.store.records import Records
 from reef_jax.store.releases import ReleaseHistory
 from reef_jax.store.run_directory import RunDirectory
@@ -129,6 +130,6 @@ class Scenarios:
                     }
             for folder in self.run.weights.glob("[0-9a-f]*"):
                 if folder.name not in needed:
-                    # Renamed first, so that a crash cannot leave half of one under its hash.
-                    shutil.rmtree(self.run.weights / ".removing", ignore_errors=True)
-                    shutil.rmtree(folder.rename(self.run.weights / ".removing"))
+                    for last in (SINGLE_FILE, INDEX_FILE):
+                        (folder / last).unlink(missing_ok=True)  # A crash must leave none whole.
+                    remove_folder(folder)

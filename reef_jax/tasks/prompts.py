@@ -1,21 +1,17 @@
-"""Renders tasks as prompts, and deals them out in a seeded order."""
+"""Renders tasks as prompts, and refuses those that are too long."""
 
-import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from reef_jax.core.chat import Chat
 from reef_jax.core.errors import ContextError, UserError
-from reef_jax.core.records import Message, Prompt, Stream, Task, with_system_prompt
+from reef_jax.core.records import Message, Prompt, Task, with_system_prompt
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 def conversation(question: str, system_prompt: str) -> list[Message]:
@@ -67,14 +63,3 @@ def render_prompts(
     if skipped := len(tasks) - len(kept):
         logger.warning("Skipped %d of %d prompts that are too long.", skipped, len(tasks))
     return Prompts(kept, render)
-
-
-def shuffled_slice(prompts: Sequence[T], seed: int, cursor: int, count: int) -> list[T]:
-    """The next prompts of an endless stream that is reshuffled each epoch."""
-    places = (divmod(position, len(prompts)) for position in range(cursor, cursor + count))
-    return [prompts[_epoch_order(seed, epoch, len(prompts))[index]] for epoch, index in places]
-
-
-@functools.lru_cache(maxsize=2)
-def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
-    return np.random.default_rng([seed, Stream.TASK_ORDER, epoch]).permutation(size)

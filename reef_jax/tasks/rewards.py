@@ -1,30 +1,28 @@
-"""The reward that `config.reward` names: a built-in verifier or the user's `module:function`."""
+"""The reward that `config.reward` names: built-in verifiers, the user's functions, or their sum."""
 
 import functools
 import hashlib
+import inspect
 import re
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from ml_collections import ConfigDict, FrozenConfigDict
+from ml_collections import ConfigDict
 
 from reef_jax.core import plugins
 from reef_jax.core.config import with_defaults
-from reef_jax.core.errors import RunError, UserError, suggestion
-from reef_jax.core.plugins import Caller, CallTimeoutError
-from reef_jax.core.preemption import PreemptedError
-from reef_jax.core.records import Checked, Prompt, Task
-from reef_jax.core.reply_format import REASONING_START
+from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.plugins import Caller
+from reef_jax.core.records import Checked, Task
 from reef_jax.sandbox.processes import Sandbox
 from reef_jax.tasks import math_answers
 from reef_jax.tasks.code_tests import Tested, check_suites, run_tests, suite_of
 from reef_jax.tasks.symbolic import SymbolicChecker
 
-BUILT_IN = ("math", "math_verify", "code", "code_partial", "random")
 STATED_EXPRESSION = re.compile(r"(?i:answer)(?: is:?|:)[\s*]{0,4}(.{1,300}?)\**\.?[ ]*$", re.M)
+ASYNC_CALLS = 32  # At a time, of a reward that is `async`.
 LARGEST_SCORE = 1e30  # Well within float32, in which the loss and the curves hold it.
 PROSE = re.compile(r"(?<![\\{a-z])[a-z]{2,} [a-z]{2,} [a-z]{2,}", re.IGNORECASE)
 
@@ -36,12 +34,11 @@ class Reward:
     can_read_gold: Callable[[str], bool] = lambda gold: True
     check_tasks: Callable[[Sequence[Task]], object] = lambda tasks: None
     workers: int = 1  # A user's function need not be safe for threads.
-    sandbox: ConfigDict | None = None
     timeout: float = 600.0  # Seconds for a call of a user's function. Ours have their own limits.
     timeout_key: str = "reward_timeout"
 
     def __post_init__(self) -> None:
-        self._call = Caller(self.function)
+        self._call = Caller(f"reward={self.name}", self.timeout, self.timeout_key)
         self._turns = threading.Semaphore(self.workers)
 
     def close(self) -> None:
@@ -60,49 +57,58 @@ class Reward:
                 "use reward=math_verify for expressions, or a reward of your own (module:function)."
             )
 
-    def __call__(self, prompt: Prompt, text: str) -> float | None:
-        return self.check(prompt, text).score
+    def __call__(self, task: Task, response: str) -> float | None:
+        return self.check(task, response).score
 
-    def __reduce__(self) -> tuple:
-        sandbox = self.sandbox and FrozenConfigDict(self.sandbox)
-        return _loaded_once, (self.name, sandbox, self.timeout)
-
-    def of_all(self, replies: Sequence[tuple[Prompt, str]]) -> list[float | None]:
-        if self.workers == 1:
-            return [self(*reply) for reply in replies]
-        with ThreadPoolExecutor(self.workers, "reward") as pool:
-            return list(pool.map(lambda reply: self(*reply), replies))
-
-    def check(self, prompt: Prompt, text: str) -> Checked:
+    def check(self, task: Task, response: str) -> Checked:
         """A function that fails, hangs or returns NaN stops the run."""
         with self._turns:
-            if self.name in BUILT_IN:
-                value = self.function(prompt.task, as_scored(prompt, text))
+            if ":" in self.name:
+                case = f"{task.origin} with the reply {response!r:.80}"
+                value = self._call(self.function, task, response, case=case)
             else:
-                value = self._call_users_function(prompt, text)
-        if isinstance(value, Checked):
-            return value
-        if value is not None and not is_score(value):
-            raise UserError(
-                f"reward={self.name} returned {value!r:.80} for {prompt.task.origin}. Return a "
-                f"finite number within ±{LARGEST_SCORE:g}, or None to leave a reply unscored."
-            )
-        return Checked(None if value is None else float(value))
+                value = self.function(task, response)
+        score, note, _ = value if isinstance(value, Checked) else Checked(value)
+        score = checked_score(f"reward={self.name}", self.function, score, task)
+        return Checked(score, note, {self.name.rpartition(":")[2]: score})
 
-    def _call_users_function(self, prompt: Prompt, text: str) -> Any:
-        case = f"{prompt.task.origin} with the reply {text!r:.80}"
-        try:
-            return self._call(prompt.task, as_scored(prompt, text), seconds=self.timeout)
-        except PreemptedError:
-            raise
-        except CallTimeoutError as error:
-            raise RunError(
-                f"reward={self.name} passed {self.timeout_key}={self.timeout:g} seconds on {case}. "
-                "Mend it or raise that limit, and the same command resumes."
-            ) from error
-        except (Exception, SystemExit) as error:
-            cause = plugins.describe_failure(error)
-            raise UserError(f"reward={self.name} failed on {case}: {cause}") from error
+
+class WeightedRewards(Reward):
+    """The weighted sum of the parts that give a score. If none does, there is no score."""
+
+    def __init__(self, parts: Sequence[Reward], weights: Sequence[float]) -> None:
+        self.name, self.workers = ",".join(p.name for p in parts), max(p.workers for p in parts)
+        self._parts, self._weights = parts, weights
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()
+
+    def check_golds(self, tasks: Sequence[Task]) -> None:
+        for part in self._parts:
+            part.check_golds(tasks)
+
+    def check(self, task: Task, response: str) -> Checked:
+        checked, named = [part.check(task, response) for part in self._parts], dict[str, Any]()
+        for number, each in enumerate(checked, start=1):
+            [name] = each.parts
+            named[f"{name}_{number}" if name in named else name] = each.score
+        terms = [
+            w * c.score for w, c in zip(self._weights, checked, strict=True) if c.score is not None
+        ]
+        notes = " ".join(each.note for each in checked if each.note)
+        return Checked(sum(terms) if terms else None, notes, named)
+
+
+def checked_score(label: str, function: Any, value: Any, task: Task) -> float | None:
+    if value is not None and not is_score(value):
+        raise plugins.refusal(
+            label,
+            function,
+            f"returned {value!r:.80} for {task.origin}. Return a finite number within "
+            f"±{LARGEST_SCORE:g}, or None to leave a reply unscored",
+        )
+    return None if value is None else float(value)
 
 
 def is_score(value: Any) -> bool:
@@ -110,11 +116,6 @@ def is_score(value: Any) -> bool:
         return abs(float(value)) <= LARGEST_SCORE and not isinstance(value, str | bytes)
     except (OverflowError, TypeError, ValueError):
         return False
-
-
-def as_scored(prompt: Prompt, text: str) -> str:
-    """A reward cannot see the prompt, so a reasoning block that it opened is opened again here."""
-    return f"{REASONING_START}\n{text}" if prompt.opens_reasoning else text
 
 
 def math_reward(task: Task, response: str) -> float:
@@ -173,31 +174,37 @@ def _code_reward(name: str, sandbox: Sandbox) -> Reward:
         return Checked(share, f"{passed} of {total} tests passed. {failure}".strip())
 
     check = functools.partial(check_suites, sandbox)
-    return Reward(name, score, check_tasks=check, workers=sandbox.workers, sandbox=sandbox.settings)
+    return Reward(name, score, check_tasks=check, workers=sandbox.workers)
 
 
-def configured_reward(config: ConfigDict) -> Reward:
-    return replace(load_reward(config.reward, config.sandbox), timeout=config.reward_timeout)
+BUILT_IN_REWARDS: dict[str, Callable[[ConfigDict], Reward]] = {
+    "math": lambda _: Reward(
+        "math", math_reward, lambda gold: math_answers.read_gold(gold) is not None
+    ),
+    "math_verify": lambda _: _symbolic_reward(),
+    "code": lambda config: _code_reward("code", Sandbox(config.sandbox)),
+    "code_partial": lambda config: _code_reward("code_partial", Sandbox(config.sandbox)),
+    "random": lambda _: Reward("random", random_reward),
+}
 
 
-def load_reward(name: str, sandbox: ConfigDict | None = None) -> Reward:
-    if name in ("code", "code_partial"):
-        return _code_reward(name, Sandbox(sandbox or with_defaults({}).sandbox))
-    if name == "math":
-        return Reward(name, math_reward, lambda gold: math_answers.read_gold(gold) is not None)
-    if name == "math_verify":
-        return _symbolic_reward()
-    if name == "random":
-        return Reward(name, random_reward)
-    if ":" not in name:
+def load_reward(
+    names: str, config: ConfigDict | None = None, timeout_key: str = "reward_timeout"
+) -> Reward:
+    config, parts = with_defaults({}) if config is None else config, []
+    for name in plugins.members(names):
+        found = plugins.find("reward", name, BUILT_IN_REWARDS)
+        if ":" not in name:
+            parts.append(found(config))
+            continue
+        plugins.check_takes(f"reward={name}", found, "task", "response_text")
+        workers = ASYNC_CALLS if inspect.iscoroutinefunction(found) else 1
+        limits = {"workers": workers, "timeout": config[timeout_key], "timeout_key": timeout_key}
+        parts.append(Reward(name, plugins.with_config(found, config), **limits))
+    weights = config.reward_weights or (1.0,) * len(parts)
+    if not parts or len(weights) != len(parts) or not all(map(is_score, weights)):
         raise UserError(
-            f"reward={name} is not one of {', '.join(BUILT_IN)}, nor module:function."
-            f"{suggestion(name, BUILT_IN)}"
+            f"reward={names} lists {len(parts)} reward(s), so reward_weights={weights} must have "
+            "as many finite numbers."
         )
-    return Reward(name, plugins.load_function("reward", name, ("task", "response_text")))
-
-
-@functools.cache
-def _loaded_once(name: str, sandbox: FrozenConfigDict | None, timeout: float) -> Reward:
-    """On another host."""
-    return replace(load_reward(name, sandbox), timeout=timeout)
+    return parts[0] if weights == (1.0,) else WeightedRewards(parts, weights)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from reef_jax.core.config_values import check_config
+from reef_jax.core.config_checks import check_config
 from reef_jax.core.errors import RunError, UserError
 
 FLAT = ("2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")

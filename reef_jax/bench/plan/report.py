@@ -15,11 +15,11 @@ import jax
 from jax.experimental import topologies
 from ml_collections import ConfigDict
 
-from reef_jax.assembly.models import configured_lora, make_policy
 from reef_jax.bench.plan.isolated import SLICES, Slice
 from reef_jax.bench.plan.workload import Workload
 from reef_jax.core.config import with_defaults
 from reef_jax.core.errors import UserError
+from reef_jax.loop.models import configured_lora, make_policy
 from reef_jax.model.architecture import known_shape, read_architecture
 from reef_jax.model.decoder import Policy
 
@@ -154,6 +154,7 @@ def report(config: ConfigDict, target: Slice, only: Sequence[str]) -> dict[str, 
         "capacity_bytes": target.capacity,
         "held_bytes": held,
         "programs": programs,
+        "disk_bytes": work.disk_bytes(),
         "roofline_estimate": roofline(work, target, held),
         "suggestions": advice(work, target, held, over) if over else [],
     }

@@ -1,6 +1,7 @@
 """A config's real programs at their largest shapes, and what is held in memory while each runs."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,8 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from reef_jax.assembly.models import base_dtype
-from reef_jax.core.config_values import DISCOVERY_RECIPES, HARNESS_RECIPES, TRAINING_RECIPES
 from reef_jax.core.records import Request, Sample, SamplingSettings
 from reef_jax.learning.batches import Microbatch, pack
 from reef_jax.learning.learner import (
@@ -21,9 +20,12 @@ from reef_jax.learning.learner import (
     packing_for,
     row_sharding,
 )
+from reef_jax.loop.models import base_dtype
 from reef_jax.model.decoder import Policy
 from reef_jax.model.sharding import shards
 from reef_jax.model.weights import adapter_names, base_names, specs_of
+from reef_jax.recipes import find_recipe
+from reef_jax.rollouts.rollout import needs_engine
 from reef_jax.sampling.cache import CacheShape, cache_spec
 from reef_jax.sampling.decode import programs_for
 from reef_jax.sampling.engine import conversation_cache
@@ -38,9 +40,13 @@ class Compile(NamedTuple):
 class Workload:
     def __init__(self, config: ConfigDict, policy: Policy) -> None:
         self.config, self.policy, self.phases = config, policy, dict[str, Compile]()
-        self.trains = config.recipe not in (*HARNESS_RECIPES, "none")
-        self.is_served = config.recipe not in TRAINING_RECIPES
-        self.uses_engine = self.is_served or config.recipe == "sao" or config.rollout.agent
+        self.recipe = recipe = find_recipe(config)
+        self.trains = recipe.changes == "weights"
+        self.is_served = not (self.trains and recipe.learns_under_run())
+        has_episodes = needs_engine(config) or (
+            self.trains and recipe.uses_harness and config.harness.folder
+        )
+        self.uses_engine = self.is_served or recipe.is_asynchronous or bool(has_episodes)
         self.held: dict[str, Any] = {}
         dtype, trained = policy.settings.dtype, adapter_names(policy) or base_names(policy)
         base = specs_of(policy, base_names(policy), base_dtype(policy) if self.trains else dtype)
@@ -56,6 +62,26 @@ class Workload:
             self._add_training()
         passing = {"gradient"} | (set() if self.uses_engine else {"cache", "sampler's weights"})
         self.always = [name for name in self.held if name not in passing]
+
+    def disk_bytes(self) -> dict[str, int]:
+        """A run directory at a URL takes no host's disk."""
+        config = self.config
+
+        def size(*names: str) -> int:
+            leaves = jax.tree.leaves([self.held.get(name) for name in names])
+            return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+
+        base = sum(math.prod(spec.shape) for spec in self.policy.without_adapter().tensors.values())
+        trained = size("parameters") * (1 + ("critic or reward model" in self.held))
+        state = size("parameters", "optimizer", "critic or reward model")
+        every = 1 if self.is_served else config.release.every or config.steps or 1
+        releases = (self.is_served and config.release.keep) or -(-config.steps // every)
+        return {
+            "each host: base model": 2 * base,  # Published weights are in bfloat16.
+            # An old checkpoint goes only when the new one is whole.
+            "run: checkpoints": state * (config.checkpoint.keep + 1),
+            "run: releases": trained * (releases + bool(config.model.lora_rank)),
+        }
 
     def _add_sampling(self) -> None:
         config, policy, weights = self.config, self.policy, self._narrow
@@ -86,7 +112,7 @@ class Workload:
             config.data.max_prompt_tokens,
         )
         batches = [(config.rollout.prompts, config.rollout.group_size)]
-        if config.data.eval_size and config.recipe not in DISCOVERY_RECIPES:
+        if config.data.eval_size and self.recipe.runs_tasks:
             batches.append((config.data.eval_size, config.eval.samples))
         shapes = (
             sampler.cache_shape(
@@ -99,18 +125,20 @@ class Workload:
     def _add_training(self) -> None:
         config, policy, params, frozen = self.config, self.policy, self._params, self._frozen
         step = TrainStep(objective_for(config, policy), make_optimizer(config.optimizer), params)
-        moments, batch = step.updates.init.jitted.eval_shape(params), self._microbatch()
+        moments, batch = step.updates.init.eval_shape(params), self._microbatch()
         self.held |= {"optimizer": moments, "gradient": params}
         is_full, base = not policy.settings.lora, {n: self._narrow[n] for n in base_names(policy)}
         if has_reference := config.loss.kl_coef or config.loss.log_kl:
             self.held["reference"] = base if is_full else {}
             arguments = policy.without_adapter(), config.train.logit_chunk, base, batch
             self._add("reference", logp_of, arguments, ())
-        if is_full and (self.uses_engine or config.recipe in DISCOVERY_RECIPES):
+        if is_full and (self.uses_engine or not self.recipe.runs_tasks):
             self.held["starting weights"] = params, base
-        if self.is_served or config.recipe == "sao":  # The last weights, until their requests end.
+        if (
+            self.is_served or self.recipe.is_asynchronous
+        ):  # The last weights, until their requests end.
             self.held["earlier weights"] = self.held["sampler's weights"]
-        if config.recipe == "sao" or config.process.scorer == "prm":
+        if self.recipe.has_auxiliary_model(config):
             self.held["critic or reward model"] = params, moments
         batch = batch.replace(
             ref_logp=batch.advantages if has_reference else None,
@@ -127,7 +155,7 @@ class Workload:
         config, reply = self.config, self.config.sampling.max_new_tokens
         prompt, group = config.data.max_prompt_tokens, config.rollout.group_size
         self.replies = config.rollout.prompts * group
-        if self.uses_engine or config.recipe == "distil":
+        if self.uses_engine or self.recipe.is_supervised:
             longest = config.online.max_tokens if self.is_served else config.server.context
             reply, group = min(reply, longest - 1), 1
             prompt = longest - reply
@@ -144,4 +172,4 @@ class Workload:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), batch)
 
     def _add(self, name: str, program: Any, arguments: tuple, held: tuple[str, ...]) -> None:
-        self.phases[name] = Compile(lambda: program.jitted.lower(*arguments), held)
+        self.phases[name] = Compile(lambda: program.lower(*arguments), held)

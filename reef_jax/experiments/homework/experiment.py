@@ -17,12 +17,9 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from reef_jax.agent.loop import ToolAgent
-from reef_jax.assembly.agents import checked_harness
-from reef_jax.assembly.service import running_server
 from reef_jax.checkpoints.audit import audit
-from reef_jax.core.config import with_defaults, with_overrides
-from reef_jax.core.config_checks import check_serving_config
+from reef_jax.core import hosts
+from reef_jax.core.config import with_overrides
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.http_endpoint import HttpEndpoint, read_key
@@ -31,6 +28,10 @@ from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.experiments.homework import results
 from reef_jax.experiments.homework.results import draw_picture
 from reef_jax.experiments.homework.student import END, OPENING, OPENING_WITH_FILE, Student
+from reef_jax.loop.agents import checked_harness
+from reef_jax.loop.serve import running_server
+from reef_jax.recipes import checked_recipe
+from reef_jax.rollouts.agent import ToolAgent
 from reef_jax.serving.server import configured_tokens
 from reef_jax.store.files import read_json, write_json, write_text
 from reef_jax.store.metrics import Board
@@ -188,8 +189,7 @@ def _seen_by_student(opening: str, turns: list[Json]) -> list[Message]:
 
 
 def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
-    config, directory = with_defaults(config), RunDirectory(workdir)
-    check_serving_config(config)
+    directory, _ = RunDirectory(workdir), checked_recipe(config, is_served=True)
     if config.endpoint.url or config.agent.command:
         raise UserError(
             "The homework experiment trains local weights through our own agent. Leave "
@@ -203,6 +203,8 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
         running_server(config, directory, {"data.train": fingerprint(problems)}) as url,
         contextlib.closing(Observer(url, token)) as observer,
     ):
+        if not hosts.is_leader():
+            return {}  # Once process 0 has closed the server.
         board, sessions = Board(directory.tensorboard / "sessions", resume_after=0), []
         agent = ToolAgent(config, HttpEndpoint(url, key=token, timeout=None), harness)
         tutoring = Tutoring(directory, agent, student, observer)

@@ -23,6 +23,7 @@ from reef_jax.experiments.homework.student import (
     grade,
     rolling_rate,
 )
+from reef_jax.recipes import stored_changes
 from reef_jax.store.files import read_json
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.tasks.rewards import math_reward
@@ -140,7 +141,7 @@ def draw_picture(runs: Sequence[RunDirectory]) -> bytes:
     panels = dict(zip(PANELS, figure.subplots(2, 2, sharex=True, sharey=True).flat, strict=True))
     for run in runs:
         config, sessions = run.config(), stored_sessions(run)
-        is_frozen = config.recipe == "none"
+        is_frozen = stored_changes(run) == "nothing"
         style: dict = {"color": "0.45", "linestyle": "--"} if is_frozen else {}
         label = f"{'frozen' if is_frozen else 'learning'}, seed {config.seed}"
         drawn = curves(sessions)

@@ -27,7 +27,7 @@ WINDOW, STREAK = 10, 3
 
 
 @dataclass(frozen=True)
-class Grade:
+class Marks:
     markers: list[str]  # Rule A wants none.
     work_steps: int  # Rule B wants two.
     gold_present: bool  # Rule C, which rejects `36.` and `36.00`.
@@ -50,9 +50,9 @@ class Grade:
         return self.style_passed and self.gold_present_lenient
 
 
-def grade(reply: str, gold: str) -> Grade:
+def grade(reply: str, gold: str) -> Marks:
     plain, number = reply.replace(",", ""), r"(?<![\d.])" + re.escape(gold.replace(",", ""))
-    return Grade(
+    return Marks(
         markers=[name for name, pattern in MARKERS.items() if pattern.search(reply)],
         work_steps=len(WORK_STEP.findall(reply)),
         gold_present=bool(re.search(number + r"(?![\d.])", plain)),

@@ -17,8 +17,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from reef_jax.core.statistics import student_interval
 from reef_jax.experiments.report.runs import Point, Run, ShownReply, accuracy, read_runs
+from reef_jax.rollouts.evaluation import student_interval
 from reef_jax.store.files import write_text
 
 NONE = "-"

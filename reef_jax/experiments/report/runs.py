@@ -8,16 +8,16 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from reef_jax.checkpoints.audit import Audit, audit
 from reef_jax.core.config import flatten
-from reef_jax.core.config_values import HARNESS_RECIPES
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.experiments.two_loops.schedule import ARMS
+from reef_jax.recipes import stored_changes
 from reef_jax.store.files import read_json
 from reef_jax.store.metrics import read_metrics
 from reef_jax.store.run_directory import RunDirectory
@@ -71,10 +71,10 @@ def read_runs(folders: Sequence[str | Path]) -> list[Run]:
     """A two-loop comparison stands for its arms."""
     found: list[RunDirectory] = []
     for run in map(RunDirectory.existing, folders):
-        arms = [RunDirectory(run.path / arm) for arm in ARMS]
         is_comparison = run.config().experiment == "two_loops"
+        arms = [RunDirectory(run.path / arm) for arm in ARMS if is_comparison]
         found += [arm for arm in arms if arm.config_file.exists()] if is_comparison else [run]
-    distinct = {run.path: run for run in found}
+    distinct = {PurePosixPath(str(run.path)): run for run in found}
     if not distinct:
         raise UserError("No arm has started yet, so there is nothing to report.")
     root, groups = os.path.commonpath([path.parent for path in distinct]), dict[str, str]()
@@ -94,7 +94,7 @@ def _read(run: RunDirectory, name: str, group: str) -> Run:
     summary = read_json(run.summary_file) if run.summary_file.exists() else {}
     try:
         first = history.find("first")
-        is_search = config.recipe in HARNESS_RECIPES or "arm" in summary
+        is_search = stored_changes(run) == "files" or "arm" in summary
         last = history.newest() if is_search else history.find("head")
         changes = diff(*(open_tree(run.files, release.files) for release in (first, last)))
         moved = audit(run.weights, first, last)
@@ -106,7 +106,9 @@ def _read(run: RunDirectory, name: str, group: str) -> Run:
     spent = dict(zip([line["step"] for line in lines], _rollouts(lines, receipts), strict=True))
     scores = ((line["step"], line.get("reward/mean", line.get("score/train"))) for line in lines)
     training = [Point(spent[step], score) for step, score in scores if score is not None]
-    stored = [] if "eval_file" in summary else sorted(run.path.glob("evaluations/step-*.json"))
+    stored = (
+        [] if "eval_file" in summary else sorted((run.path / "evaluations").glob("step-*.json"))
+    )
     steps = [int(path.stem.removeprefix("step-")) for path in stored] or [0, max(spent, default=0)]
     sides = list(map(_evaluated, stored)) or _examined(run, summary, config.eval.pass_reward)
     held_out = [
@@ -154,8 +156,13 @@ def _rollouts(lines: Sequence[Json], receipts: Mapping[int, int]) -> list[float]
 
 
 def _evaluated(path: Path) -> list[ShownReply]:
+    def passed(task: Json) -> float:
+        return _mean(
+            [p for p, r in zip(task["passed"], task["rewards"], strict=True) if r is not None]
+        )
+
     return [
-        ShownReply(task["question"], task["answer"], task["replies"][0], _mean(task["passed"]))
+        ShownReply(task["question"], task["answer"], task["replies"][0], passed(task))
         for task in read_json(path)["tasks"]
     ]
 

@@ -1,29 +1,34 @@
-"""Runs the four arms on one engine, compares them, and writes the report."""
+"""Runs the four arms on one engine, scores them on tasks that no loop sees, and reports."""
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from reef_jax.assembly.parts import Parts
-from reef_jax.assembly.searching import Plan
-from reef_jax.core import preemption
-from reef_jax.core.config import with_defaults
-from reef_jax.core.endpoint import Endpoint, Json
+from reef_jax.checkpoints.audit import audit
+from reef_jax.core import hosts, preemption
+from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Task
+from reef_jax.core.releases import Release, content_id
 from reef_jax.experiments.report.page import write_report
-from reef_jax.experiments.two_loops import schedule, searching, training
+from reef_jax.experiments.two_loops import schedule
 from reef_jax.experiments.two_loops.arm import Arm
-from reef_jax.experiments.two_loops.scoring import Examiner
-from reef_jax.harness_loop.grading import Grader
-from reef_jax.harness_loop.search import Search
+from reef_jax.learning.losses import load_loss
+from reef_jax.loop.agents import SearchPlan
+from reef_jax.loop.loop import Loop
+from reef_jax.loop.parts import Parts
 from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.weights import adapter_names
-from reef_jax.store.files import write_json
+from reef_jax.recipes import find_recipe
+from reef_jax.rollouts.evaluation import compare_sides, evaluate_side, examine, quoted_tasks
+from reef_jax.store.files import exists, read_json, write_json
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import store_tree
 from reef_jax.tasks.sources import Source, read_tasks
@@ -34,7 +39,6 @@ logger = logging.getLogger(__name__)
 
 def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> Json:
     prepare_runtime()
-    config = with_defaults(config)
     schedule.check(config)
     if "://" in str(workdir):
         raise UserError(
@@ -43,22 +47,30 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> Json:
     home = RunDirectory(workdir)
     with home.lock(), preemption.listening(), contextlib.ExitStack() as stack:
         _check_resumable(home, config)
-        plan = Plan(schedule.search_config(config), home)
-        stack.callback(plan.close)
-        parts = Parts(schedule.training_config(config), home, stack)
+        plan = stack.enter_context(
+            contextlib.closing(SearchPlan(schedule.search_config(config), home))
+        )
+        load_loss(config)
+        parts = Parts(schedule.training_config(config), home, stack, find_recipe(config))
         families = {"sealed": plan.sealed} | _other_family(plan, parts)
         _ = parts.prompts, parts.harness  # Bad ones are refused before anything is recorded.
-        parts.inputs |= {
-            "model.name": parts.identity.fingerprint,
-            "two_loops.other": fingerprint(families.get("other", [])),
-        }
+        parts.inputs["model.name"] = parts.identity.fingerprint
+        parts.inputs["two_loops.other"] = fingerprint(families.get("other", []))
         home.record(config, parts.inputs)
-        examiner = Examiner(plan, home.path / "scores", families)
+        examiner, _ = Examiner(plan, home.path / "scores", families), parts.engine
         proposer = functools.cache(lambda: plan.open_proposer(stack))
         arms, results = {}, {}
         for name in schedule.ARMS:
-            arms[name] = _open_arm(name, home, plan, parts)
-            results[name] = _run_arm(name, arms[name], plan, proposer, examiner)
+            arm = arms[name] = _open_arm(name, home, plan, parts)
+            turns = schedule.turns_of(name, config.two_loops)
+            for turn in turns[len(arm.turns) :]:
+                logger.info("Arm %s: the %s loop, up to %d rollouts.", name, turn.loop, turn.until)
+                arm.search(proposer(), turn.until) if turn.loop == "harness" else arm.train(
+                    turn.until
+                )
+                arm.end_turn(turn.loop)
+            results[name] = {"arm": name} | examiner.summary(arm, turns)
+            write_json(arm.run.summary_file, results[name])
         summary = {
             "budget": config.two_loops.budget,
             **{key: results["both"][key] for key in ("eval_size", "eval_before", "eval_after")},
@@ -66,59 +78,107 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> Json:
             "pairs": examiner.between(arms),
         }
         write_json(home.summary_file, summary)
-        write_report([home.path], home.path / "report.html")
+        hosts.on_leader(lambda: bool(write_report([home.path], home.path / "report.html")))()
         return summary
 
 
 def _check_resumable(home: RunDirectory, config: ConfigDict) -> None:
     home.check_resumable(config)
-    if home.config_file.exists() and home.config().steps != config.steps:
+    if home.recorded() and home.config().steps != config.steps:
         raise UserError(
             "A comparison cannot be extended: its turns are over. Keep `steps` as it was."
         )
 
 
-def _other_family(plan: Plan, parts: Parts) -> dict[str, list[Task]]:
+def _other_family(plan: SearchPlan, parts: Parts) -> dict[str, list[Task]]:
     settings, data = plan.config.two_loops, plan.config.data
     if not settings.other:
         return {}
-    seen = {task.identity for task in parts.splits.train}
+    key = parts.splits.key or (lambda task: task.identity)
+    seen = set(map(key, parts.splits.train))
     found = read_tasks(Source(settings.other, data.eval_split), settings.other_size)
-    tasks = [task for task in found if task.identity not in seen]
+    tasks = [task for task in found if key(task) not in seen]
     if len(tasks) < 2:
         raise UserError(f"two_loops.other={settings.other} needs tasks that are not trained on.")
-    Grader(plan.config, parts.reward).check(tasks)
+    plan.env.check(tasks)
     return {"other": tasks}
 
 
-def _open_arm(name: str, home: RunDirectory, plan: Plan, parts: Parts) -> Arm:
+def _open_arm(name: str, home: RunDirectory, plan: SearchPlan, parts: Parts) -> Arm:
     """Every arm starts from the same release."""
     run = RunDirectory(home.path / name)
     parts.stack.enter_context(run.lock())
     run.record(parts.config if "weights" in schedule.ARMS[name] else plan.config, parts.inputs)
-    arm = Arm(run, parts, Search(plan.config, run, history := run.releases()))
-    if not history.head():
+    arm = Arm(run, parts, plan)
+    if not arm.history.head():
         adapter = {n: parts.starting_weights[n] for n in adapter_names(parts.model.policy)}
         files = store_tree(run.files, parts.harness.files)
-        history.publish("creation", 0, arm.publisher.starting_weights(adapter), files=files)
-        arm.open_log()
+        arm.history.publish("creation", 0, arm.publisher.starting_weights(adapter), files=files)
+        Loop(plan.config, run, resume_after=0)  # An arm that takes no step still has its log.
     is_unfinished = len(arm.turns) < len(schedule.turns_of(name, plan.config.two_loops))
-    is_own = history.newest().operation in ("creation", "training")
+    is_own = arm.history.newest().operation in ("creation", "training")
     if is_unfinished and not is_own and not plan.config.search.recheck_every:
         raise UserError(f"The head of {run.path} was moved by hand, which voids the comparison.")
     return arm
 
 
-def _run_arm(
-    name: str, arm: Arm, plan: Plan, proposer: Callable[[], Endpoint | None], examiner: Examiner
-) -> Json:
-    turns = schedule.turns_of(name, plan.config.two_loops)
-    for turn in turns[len(arm.turns) :]:
-        logger.info("Arm %s: the %s loop, up to %d rollouts.", name, turn.loop, turn.until)
-        if turn.loop == "harness":
-            searching.take_turn(arm, plan, proposer(), turn.until)
-        else:
-            training.take_turn(arm, turn.until)
-        arm.end_turn(turn.loop)
-    write_json(arm.run.summary_file, summary := {"arm": name} | examiner.summary(arm, turns))
-    return summary
+@dataclass(frozen=True)
+class Examiner:
+    plan: SearchPlan
+    folder: Path  # The arms share it, so equal content is scored once, and scores the same.
+    families: Mapping[str, Sequence[Task]]  # sealed, and perhaps other.
+
+    def side(self, arm: Arm, release: Release, family: str) -> list[Json]:
+        path = self.folder / f"{family}-{content_id(release.weights, release.files)[:16]}.json"
+        if not exists(path):
+            tasks = self.families[family]
+            logger.info("Scoring release %s on %d %s tasks.", release.id, len(tasks), family)
+            runner = self.plan.parts(None, arm.endpoint(release)).runner
+            write_json(path, hosts.on_leader(examine)(runner, [arm.tree(release)], tasks))
+        return read_json(path)["sides"][0]
+
+    def summary(self, arm: Arm, turns: Sequence[schedule.Phase]) -> Json:
+        """The arm's `summary.json`. It also stores the episodes behind it, and draws its curve."""
+        config, history = self.plan.config, arm.history
+        first, last = (
+            history.find("first"),
+            history.find(arm.turns[-1]["release"] if turns else "first"),
+        )
+        changes = {}
+        for family in self.families:
+            sides = [self.side(arm, release, family) for release in (first, last)]
+            write_json(arm.run.path / (name := f"evaluations/{family}.json"), {"sides": sides})
+            changes[family] = compare_sides(config, *sides) | {"eval_file": name}
+        start = {"step": 0, "release": first.id, "spent": dict.fromkeys(arm.spent, 0)}
+        ends = (done for done, turn in zip(arm.turns, turns, strict=True) if turn.ends_round)
+        curve, loop = [], Loop(config, arm.run, resume_after=None)
+        for done in (start, *ends):
+            score = evaluate_side(
+                config, self.side(arm, history.find(done["release"]), "sealed")
+            ).report()
+            loop.draw(done["step"], {"eval/accuracy": score["accuracy"]})
+            curve.append({**done["spent"], **score})
+        return {
+            "steps": arm.step,
+            "spent": arm.spent,
+            **changes["sealed"],
+            "other": changes.get("other"),
+            "curve": curve,
+            "quoted_tasks": quoted_tasks(arm.tree(last), self.families),
+            "release": last.id,
+            "pending": last.pending,
+            **audit(arm.run.weights, first, last).summary(),
+        }
+
+    def between(self, arms: Mapping[str, Arm]) -> dict[str, Json]:
+        """Each pair of arms, task by task."""
+        finals = {
+            name: read_json(arm.run.path / "evaluations/sealed.json")["sides"][-1]
+            for name, arm in arms.items()
+        }
+        pairs = {}
+        for one, other in itertools.combinations(finals, 2):
+            change = compare_sides(self.plan.config, finals[one], finals[other])
+            names = ("gain", "gain_interval", "p")
+            pairs[f"{other} - {one}"] = {name: change[f"eval_{name}"] for name in names}
+        return pairs

@@ -5,11 +5,13 @@ from typing import Literal, NamedTuple
 from ml_collections import ConfigDict
 
 from reef_jax.core.config import with_overrides
-from reef_jax.core.config_checks import check_search_config, check_training_config
 from reef_jax.core.errors import UserError
+from reef_jax.recipes import checked_recipe, find_recipe
 
-Loop = Literal["harness", "weights"]
-ARMS: dict[str, tuple[Loop, ...]] = {  # The turns of one round.
+Kind = Literal["harness", "weights"]
+
+
+ARMS: dict[str, tuple[Kind, ...]] = {  # The turns of one round.
     "frozen": (),
     "harness": ("harness",),
     "weights": ("weights",),
@@ -18,7 +20,7 @@ ARMS: dict[str, tuple[Loop, ...]] = {  # The turns of one round.
 
 
 class Phase(NamedTuple):
-    loop: Loop
+    loop: Kind
     until: int  # Rollouts since the arm began, so one turn's excess comes out of the next.
     ends_round: bool
 
@@ -47,29 +49,24 @@ def search_config(config: ConfigDict) -> ConfigDict:
     return with_overrides(config, own)
 
 
-def rollouts_for_step(config: ConfigDict, *, is_first: bool) -> int:
-    """Those that the next update starts. SAO's first also fills its queue."""
-    batch = config.rollout.prompts
-    if config.recipe == "sao":
-        return batch + is_first * (config.sao.in_flight or 2 * batch)
-    return batch * config.rollout.group_size * max(1, config.rollout.dynamic_rounds)
-
-
 def check(config: ConfigDict) -> None:
     settings = config.two_loops
-    if config.recipe not in ("grpo", "sao"):
+    recipe = find_recipe(config)
+    if recipe.changes != "weights" or not recipe.runs_tasks or recipe.is_supervised:
         raise UserError(
-            f"recipe={config.recipe}, but two_loops trains by grpo or sao. Name the search in "
-            "two_loops.harness_recipe."
+            f"recipe={config.recipe}, but two_loops trains on its own rollouts of tasks, as grpo "
+            "and sao do. Name the search in two_loops.harness_recipe."
         )
+    if find_recipe(config, "two_loops.harness_recipe").changes != "files":
+        raise UserError(f"two_loops.harness_recipe={settings.harness_recipe} changes no files.")
     for key in ("endpoint.url", "search.budget", "process.scorer"):
         if config[key]:
             raise UserError(
                 f"{key} has no place in two_loops, whose arms share one local model, one "
                 "two_loops.budget and one verifier. Unset it."
             )
-    check_training_config(training_config(config))
-    check_search_config(search_config(config))
+    checked_recipe(training_config(config))
+    checked_recipe(search_config(config))
     if config.data.eval_size < 2:
         raise UserError("two_loops compares its arms on sealed tasks. Raise data.eval_size.")
     needed = 2 * settings.rounds * rollouts_for_step(config, is_first=True)
@@ -78,3 +75,9 @@ def check(config: ConfigDict) -> None:
             f"two_loops.budget={settings.budget} leaves `both` no room for an update in each of "
             f"{settings.rounds} round(s). Raise it to {needed}, or lower rollout.prompts."
         )
+
+
+def rollouts_for_step(config: ConfigDict, *, is_first: bool) -> int:
+    """Those that the next update starts."""
+    recipe = find_recipe(config)
+    return recipe.tasks_for_step(config, is_first) * recipe.group_size(config)

@@ -1,1 +1,0 @@
-"""The tool-using agent, and the harness files that shape it. Never imports JAX."""

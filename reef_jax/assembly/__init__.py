@@ -1,1 +1,0 @@
-"""Builds what a config names, and imports no more. Checks on input come before any compile."""

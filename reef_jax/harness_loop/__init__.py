@@ -1,1 +1,0 @@
-"""Search over an agent's files, with the model frozen. Nothing here imports JAX."""

@@ -1,1 +1,0 @@
-"""Reefine, after reef's recipe: a request or a failure becomes a reviewed change."""

@@ -1,0 +1,1 @@
+"""The one loop, its two drivers, and what they build from a config."""

@@ -1,0 +1,171 @@
+"""Builds an agent, or a search over its files. With URLs for its models, JAX is never imported."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from reef_jax.core.config import with_overrides
+from reef_jax.core.config_checks import check_config
+from reef_jax.core.endpoint import ChatRequest, Endpoint
+from reef_jax.core.errors import UserError
+from reef_jax.core.http_endpoint import HttpEndpoint
+from reef_jax.core.releases import BaseModel
+from reef_jax.loop.loop import recipe_code
+from reef_jax.loop.search import SearchParts
+from reef_jax.recipes import checked_recipe, stored_changes
+from reef_jax.recipes.harness.step import SearchTasks
+from reef_jax.rollouts.agent import ToolAgent
+from reef_jax.rollouts.environments import Environment
+from reef_jax.rollouts.harness import Harness, load_harness, read_harness
+from reef_jax.rollouts.outside import OutsideAgent
+from reef_jax.rollouts.rollout import Runner
+from reef_jax.rollouts.tools import runs_code, users_tools
+from reef_jax.sandbox.processes import Sandbox
+from reef_jax.store.run_directory import RunDirectory
+from reef_jax.store.trees import open_tree
+from reef_jax.tasks.splits import Splits, eval_names, fingerprint, set_aside, splits_of_run
+
+logger = logging.getLogger(__name__)
+
+
+def checked_harness(
+    config: ConfigDict, texts: Mapping[str, str] | None = None, *, has_tools: bool = True
+) -> Harness:
+    """These files or else harness.folder's, once it is known that an episode's code can run."""
+    harness = load_harness(config.harness.folder) if texts is None else read_harness(texts)
+    if not config.agent.command and runs_code(config.agent.tools * has_tools, harness):
+        Sandbox(config.sandbox).check()
+    return harness
+
+
+def released_files(workdir: str | None, release: str) -> dict[str, str] | None:
+    """None where harness.folder counts: without a run, or if its releases hold only weights."""
+    if not workdir:
+        return None
+    files = (run := RunDirectory.existing(workdir)).releases().find(release).files
+    return open_tree(run.files, files) if files or stored_changes(run) == "files" else None
+
+
+@contextlib.contextmanager
+def open_agent(config: ConfigDict, workdir: str | None, release: str) -> Iterator[Any]:
+    check_config(config)
+    users_tools(config)
+    is_local = (
+        workdir and RunDirectory.existing(workdir).releases().find(release).weights.tensors_hash
+    )
+    if is_local and (config.agent.command or config.endpoint.url):
+        raise UserError("--workdir names local weights. Serve them, and give endpoint.url alone.")
+    harness = checked_harness(config, released_files(workdir, release))
+    with contextlib.ExitStack() as stack:
+        if config.agent.command:
+            (agent := OutsideAgent(config, harness)).check()
+            yield agent
+        elif config.endpoint.url:
+            yield ToolAgent(
+                config,
+                HttpEndpoint.from_config(config.endpoint, attempts=config.endpoint.attempts),
+                harness,
+            )
+        else:
+            from reef_jax.loop.models import open_for_sampling, start_engine
+
+            yield ToolAgent(
+                config, start_engine(*open_for_sampling(config, workdir, release), stack), harness
+            )
+
+
+class FrozenPolicy(NamedTuple):
+    identity: BaseModel
+    endpoint: Endpoint
+    hash_weights: Callable[[], str | None]  # Of those that it samples from; None behind a URL.
+
+
+class SearchPlan:
+    """All of a search that needs no model, checked before one is loaded. It must be closed."""
+
+    def __init__(self, config: ConfigDict, run: RunDirectory | None = None) -> None:
+        self.config, self._run, recipe = config, run, checked_recipe(config)
+        with recipe_code(config):
+            self.recipe = recipe() if isinstance(recipe, type) else recipe
+        limit = min(("reward_timeout", "search.scorer_timeout"), key=config.__getitem__)
+        self.env = Environment.from_config(config, limit)
+        if len(eval_names(config.data)) > 1:
+            logger.warning(
+                "A search keeps every set of data.eval unseen, but scores only the first."
+            )
+        splits, self.inputs = splits_of_run(
+            config.data, run.recorded() if run else {}, self._inputs
+        )
+        self.tasks, self.sealed = self._tasks(splits), splits.held_out
+        if not self.tasks.train:
+            raise UserError(
+                f"{config.data.train} needs more tasks: some to read, some to select by."
+            )
+        self.env.check([*splits.train, *splits.held_out])
+        if self.recipe.runs_code(config):
+            Sandbox(config.sandbox).check()
+        if config.agent.command:
+            OutsideAgent(config, Harness()).check()
+            if not config.endpoint.url:
+                raise UserError("agent.command cannot reach a local model. Give endpoint.url.")
+        elif {"check_answer", "run_tests"} & set(config.agent.tools) and self.env.reward:
+            logger.warning(
+                "With check_answer or run_tests in agent.tools, episodes can ask the verifier."
+            )
+
+    def _tasks(self, splits: Splits) -> SearchTasks:
+        return SearchTasks(*set_aside(splits.train, self.config.search.select_size, splits.key)[:2])
+
+    def _inputs(self, splits: Splits) -> dict[str, str]:
+        train, select = self._tasks(splits)
+        return {
+            "data.train": fingerprint([*train, *select]),
+            "data.eval": fingerprint(splits.held_out),
+        }
+
+    def close(self) -> None:
+        self.env.close()
+
+    def open_policy(self, stack: contextlib.ExitStack) -> FrozenPolicy:
+        config, settings = self.config, self.config.endpoint
+        if not settings.url:
+            return self._load(config, stack)
+        endpoint = HttpEndpoint.from_config(settings, attempts=settings.attempts)
+        if config.agent.command:  # Its failures look like crashes, so every step would be a tie.
+            endpoint.submit(
+                ChatRequest([{"role": "user", "content": "Hello."}], max_tokens=1)
+            ).result()
+        return FrozenPolicy(
+            BaseModel(settings.model or "proxied", None, "", 0), endpoint, lambda: None
+        )
+
+    def open_proposer(self, stack: contextlib.ExitStack) -> Endpoint | None:
+        """None if the policy proposes."""
+        config, settings = self.config, self.config.proposer
+        if settings.url:
+            return HttpEndpoint.from_config(settings, attempts=config.endpoint.attempts)
+        if not settings.model:
+            return None
+        own = {"server.context": settings.context, "server.slots": settings.slots}
+        own |= {"model.name": settings.model, "model.revision": ""}
+        return self._load(with_overrides(config, own), stack).endpoint
+
+    def parts(self, proposer: Endpoint | None, policy: Endpoint) -> SearchParts:
+        runner = Runner(self.config, policy, self.env)
+        return SearchParts(self.recipe, self.tasks, runner, proposer or policy, self.sealed)
+
+    def _load(self, config: ConfigDict, stack: contextlib.ExitStack) -> FrozenPolicy:
+        from reef_jax.loop.models import open_frozen, start_engine
+        from reef_jax.model.weights import hash_in_memory
+
+        logger.info(
+            "Loading %s, and compiling. Later starts reuse the compiles.", config.model.name
+        )
+        model, weights = open_frozen(config, self._run)
+        endpoint = start_engine(model, weights, stack)
+        return FrozenPolicy(
+            model.identity(), endpoint, lambda: hash_in_memory(endpoint.held.weights)
+        )

@@ -1,0 +1,131 @@
+"""The one loop: a recipe proposes a candidate, which is gated, committed, logged and saved.
+
+A stage is a recipe of either kind, with what it has done so far. `run` steps one on tasks until it
+is done, `serve` steps one whenever records are ready, and `two_loops` alternates two. A restart
+goes back to what was saved, drops the later metrics, and takes those steps again.
+"""
+
+import contextlib
+import functools
+import itertools
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from ml_collections import ConfigDict
+
+from reef_jax.core import hosts, plugins
+from reef_jax.core.endpoint import Json
+from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.records import Metrics
+from reef_jax.core.releases import DEFAULT_SCENARIO
+from reef_jax.recipes.harness.patches import UnusableError
+from reef_jax.store.metrics import MetricsLog, read_metrics
+from reef_jax.store.rollouts import rollout_files, write_rollouts
+from reef_jax.store.run_directory import RunDirectory
+
+logger = logging.getLogger(__name__)
+
+
+class Report(NamedTuple):
+    """Of a committed step."""
+
+    step: int
+    metrics: Metrics
+    labels: Mapping[str, str] = {}  # For its line in metrics.jsonl.
+    texts: Mapping[str, str] = {}  # For TensorBoard.
+    rollouts: Iterable[Json] = ()
+
+
+class Stage(Protocol):
+    def propose(self, given: Any) -> Any:
+        """Takes a step, on the records that are given if any. It leaves no trace on the disk."""
+
+    def commit(self, candidate: Any) -> Report | None:
+        """Gates the candidate, and releases what is due. None if it is void."""
+
+    def save(self, *, is_stopping: bool = False) -> None:
+        """What a resume needs besides the releases, if that is due."""
+
+
+class Loop:
+    def __init__(self, config: ConfigDict, run: RunDirectory, *, resume_after: int | None) -> None:
+        """What was logged after step `resume_after` is dropped."""
+        self._config, self._run, self._resume_after = config, run, resume_after
+        self._logged: dict[str, int] = {}  # Each scenario's last step.
+        if resume_after is not None:
+            self.catch_up(None)
+
+    def step(self, stage: Stage, given: Any = None) -> None:
+        try:
+            with self._traced_on_demand():
+                candidate = stage.propose(given)
+        except Exception as error:
+            cluster = hosts.in_step()
+            if cluster and error is not cluster.shared_error and not isinstance(error, UserError):
+                cluster.abandon(error)
+            if isinstance(
+                error, RunError | UserError
+            ):  # SIGTERM, or a broken plug-in, costs no step.
+                stage.save(is_stopping=True)
+            raise
+        if report := stage.commit(candidate):
+            self._write(report)
+            stage.save()
+
+    @hosts.on_leader
+    def catch_up(self, last: Report | None) -> None:
+        """Logs the last committed step, if a crash or a full disk came between."""
+        if self._log and last and self._logged.get(_scenario(last.labels)) != last.step:
+            self._write(last)
+
+    @hosts.on_leader
+    def draw(self, step: int, metrics: Metrics) -> None:
+        self._log.board.draw(step, metrics)
+
+    @functools.cached_property
+    def _log(self) -> MetricsLog:
+        run, after = self._run, self._resume_after
+        log = MetricsLog(run.metrics_file, run.tensorboard, resume_after=after)
+        self._logged = {_scenario(line): line["step"] for line in read_metrics(run.metrics_file)}
+        for step, path in rollout_files(run.rollouts).items():
+            if after is not None and step > after:
+                path.unlink()
+        return log
+
+    @hosts.on_leader
+    def _write(self, report: Report) -> None:
+        log, scenario = self._log, _scenario(report.labels)
+        prefix = "" if scenario == DEFAULT_SCENARIO else f"scenario {scenario}/"
+        kept = itertools.islice(report.rollouts, self._config.rollout.keep)
+        write_rollouts(self._run.rollouts, report.step, kept)
+        log.write_step(report.step, report.metrics, prefix=prefix, **report.labels)
+        self._logged[scenario] = report.step
+        for tag, text in report.texts.items():
+            log.board.show_text(report.step, prefix + tag, text)
+
+    @contextlib.contextmanager
+    def _traced_on_demand(self) -> Iterator[None]:
+        """A profiler trace of this step, if the user has asked for one by creating a file."""
+        run, jax = self._run, sys.modules.get("jax")
+        if not (jax and hosts.is_leader() and run.profile_request.exists()):
+            yield
+            return
+        run.profile_request.unlink(missing_ok=True)
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # Its events would crowd out those of the devices.
+        with jax.profiler.trace(run.tensorboard, profiler_options=options):
+            yield
+        logger.info("A trace of this step is in %s.", run.path / "tensorboard" / "plugins")
+
+
+def _scenario(labels: Mapping[str, Any]) -> str:
+    return labels.get("scenario", DEFAULT_SCENARIO)
+
+
+def recipe_code(config: ConfigDict) -> contextlib.AbstractContextManager[None]:
+    """Around a call of a recipe. A fault in a user's is given with its file and its line."""
+    if ":" not in config.recipe:
+        return contextlib.nullcontext()
+    return plugins.blamed(f"recipe={config.recipe}", passing=(UserError, RunError, UnusableError))

@@ -1,0 +1,193 @@
+"""Opens the model that a config names, with its sampler and its learner."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from reef_jax.checkpoints.release_tensors import open_release
+from reef_jax.core.chat import Chat
+from reef_jax.core.config_checks import check_config
+from reef_jax.core.errors import UserError
+from reef_jax.core.records import Prompt, Task, sampling_settings
+from reef_jax.core.releases import BaseModel, Lora
+from reef_jax.learning.learner import Learner
+from reef_jax.model import weights as model_weights
+from reef_jax.model.architecture import Architecture, read_architecture
+from reef_jax.model.decoder import DecoderSettings, Policy, Weights, in_compute_type
+from reef_jax.model.hub import ModelFolder, find_model
+from reef_jax.model.runtime import Issue, issue_here, prepare_runtime
+from reef_jax.model.sharding import make_mesh
+from reef_jax.model.tensor_files import TensorFolder
+from reef_jax.sampling.engine import Conversations, Engine, HeldWeights
+from reef_jax.sampling.local_endpoint import LocalEndpoint
+from reef_jax.sampling.sampler import Sampler
+from reef_jax.store.run_directory import RunDirectory
+from reef_jax.tasks.prompts import render_prompts
+
+
+@dataclass(frozen=True)
+class Model:
+    """A pretrained model, checked against a config. Its weights are fetched when first needed."""
+
+    config: ConfigDict
+    folder: ModelFolder
+    chat: Chat
+    sampler: Sampler
+
+    @property
+    def policy(self) -> Policy:
+        return self.sampler.policy
+
+    @functools.cached_property
+    def tensors(self) -> TensorFolder:
+        tensors = TensorFolder(find_model(self.folder.name, self.folder.revision).path)
+        model_weights.check_base_tensors(self.policy, tensors)
+        return tensors
+
+    @property
+    def served_context(self) -> int:
+        return min(self.config.server.context, self.policy.settings.architecture.context)
+
+    def identity(self) -> BaseModel:
+        specs = self.policy.without_adapter().tensors.values()
+        size = sum(math.prod(spec.shape) for spec in specs)
+        return BaseModel(self.folder.name, self.folder.revision, self.tensors.content_hash(), size)
+
+    def prompts(self, tasks: Sequence[Task], *, in_engine: bool = False) -> Sequence[Prompt]:
+        """Refuses a task that leaves no room for its reply, which could only score 0."""
+        limit = max(self.config.sampling.max_new_tokens, self.config.eval.max_new_tokens)
+
+        def check(ids: Sequence[int]) -> None:
+            self.sampler.check_fit(ids, limit)
+            if in_engine and len(ids) + limit > self.served_context:
+                raise UserError(
+                    f"Its {len(ids)} tokens and sampling.max_new_tokens={limit} do not fit in "
+                    f"server.context={self.served_context}. Raise that, or ask for fewer new "
+                    "tokens."
+                )
+
+        return render_prompts(tasks, self.chat, self.config.data, check)
+
+    def load_base(self, dtype: Any, tensors: TensorFolder | None = None) -> Weights:
+        names = model_weights.base_names(self.policy)
+        return model_weights.load_weights(self.policy, tensors or self.tensors, names, dtype)
+
+
+def configured_lora(config: ConfigDict) -> Lora | None:
+    rank, alpha = config.model.lora_rank, config.model.lora_alpha
+    return Lora(rank, alpha or 2.0 * rank, config.model.lora_targets) if rank else None
+
+
+def make_policy(
+    config: ConfigDict,
+    architecture: Architecture,
+    usable_ids: int,
+    lora: Lora | None,
+    devices: Sequence[jax.Device] | None = None,
+) -> Policy:
+    model, chosen = config.model, {"devices": devices} if devices else {}
+    mesh = make_mesh(config.mesh, architecture, **chosen)
+    platform, dtype, attention = mesh.devices.flat[0].platform, model.dtype, model.attention
+    if dtype == "auto":
+        dtype = "float32" if platform == "cpu" else "bfloat16"
+    has_cudnn = platform == "gpu" and dtype == "bfloat16"
+    if attention == "auto":
+        attention = "splash" if platform == "tpu" else "cudnn" if has_cudnn else "xla"
+    if attention == "cudnn" and not has_cudnn:
+        raise UserError("model.attention=cudnn needs a GPU and model.dtype=bfloat16.")
+    settings = DecoderSettings(
+        architecture, mesh, jnp.dtype(dtype), lora, model.remat, model.scan_layers, attention
+    )
+    return Policy(settings, min(usable_ids, architecture.vocabulary))
+
+
+def find_for_run(config: ConfigDict, run: RunDirectory | None) -> ModelFolder:
+    """A run keeps to its first commit: a later one may have another template or other weights."""
+    name, asked = config.model.name, config.model.revision
+    revision = (run and run.revision_of(name, asked)) or asked or None
+    folder = find_model(name, revision, weights=False)
+    if asked and folder.revision is None:
+        raise UserError(f"model.revision is for a hub id, but model.name={name} is a folder.")
+    if run:
+        run.keep_revision(name, asked, folder.revision)
+    return folder
+
+
+def open_model(
+    config: ConfigDict,
+    lora: Lora | None,
+    base: BaseModel | None = None,
+    *,
+    run: RunDirectory | None = None,
+) -> Model:
+    """The model that the config names, or else a release's `base`. `run` must be locked."""
+    folder = (
+        find_model(base.name, base.revision, weights=False) if base else find_for_run(config, run)
+    )
+    architecture = read_architecture(folder.path)
+    chat = Chat(folder.path, thinking=config.data.thinking, date=config.data.date)
+    policy = make_policy(config, architecture, chat.vocabulary, lora)
+    sampler = Sampler(policy, chat.end_ids, chat.decode, config.sampling.slots)
+    return Model(config, folder, chat, sampler)
+
+
+def base_dtype(policy: Policy) -> Any:
+    """A frozen base is held in the compute type; a trained one is its own float32 master copy."""
+    return policy.settings.dtype if policy.settings.lora else jnp.float32
+
+
+def make_learner(
+    config: ConfigDict, policy: Policy, base: Weights, issue: Issue = issue_here
+) -> tuple[Learner, Weights]:
+    """The learner, and the parameters that it starts from."""
+    params = model_weights.new_adapter(policy, config.seed) if policy.settings.lora else base
+    return Learner(config, policy, base, params, issue), params
+
+
+def open_frozen(config: ConfigDict, run: RunDirectory | None = None) -> tuple[Model, Weights]:
+    """The config's pretrained model, for sampling alone."""
+    prepare_runtime()
+    check_config(config)
+    model = open_model(config, None, run=run)
+    return model, model.load_base(model.policy.settings.dtype)
+
+
+def open_for_sampling(
+    config: ConfigDict, workdir: str | None = None, release: str = "head"
+) -> tuple[Model, Weights]:
+    """The config's pretrained model, or with `workdir` one of that run's releases."""
+    if workdir is None:
+        return open_frozen(config)
+    prepare_runtime()
+    check_config(config)
+    directory = RunDirectory.existing(workdir)
+    stored = directory.releases().find(release).weights
+    model = open_model(config, stored.lora, stored.base)
+    tensors, adapter = open_release(directory.weights, stored)
+    dtype = model.policy.settings.dtype
+    weights = model.load_base(dtype, tensors)
+    if adapter:
+        weights |= model_weights.load_weights(
+            model.policy, adapter, model_weights.adapter_names(model.policy), dtype
+        )
+    return model, weights
+
+
+def start_engine(model: Model, weights: Weights, stack: contextlib.ExitStack) -> LocalEndpoint:
+    """The endpoint for these weights. Its engine runs until `stack` is closed."""
+    server, context = model.config.server, model.served_context
+    sampler = dataclasses.replace(model.sampler, max_slots=server.slots)
+    conversations = Conversations(sampler, context=context, prefill_tokens=server.prefill_tokens)
+    held = HeldWeights(in_compute_type(model.policy, weights), "first")
+    engine = stack.enter_context(contextlib.closing(Engine(conversations, held)))
+    return LocalEndpoint(
+        engine, model.policy, model.chat, sampling_settings(model.config.sampling), context, held
+    )

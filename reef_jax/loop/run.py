@@ -1,0 +1,156 @@
+"""The driver that gives a recipe tasks: `run`. Also `eval`, which scores as a run does."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from ml_collections import ConfigDict
+
+from reef_jax.checkpoints.audit import audit
+from reef_jax.core import hosts, plugins, preemption
+from reef_jax.core.endpoint import Endpoint, Json
+from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.releases import ReleaseWeights
+from reef_jax.loop.agents import SearchPlan, checked_harness, open_agent, released_files
+from reef_jax.loop.loop import Loop, recipe_code
+from reef_jax.loop.search import Search
+from reef_jax.recipes import checked_recipe, find_recipe
+from reef_jax.rollouts.environments import Environment
+from reef_jax.rollouts.evaluation import Evaluator, evaluate_side, examine
+from reef_jax.rollouts.harness import Harness
+from reef_jax.rollouts.rollout import Rollouts, Runner
+from reef_jax.store.files import exists, read_json, write_json
+from reef_jax.store.run_directory import RunDirectory
+from reef_jax.store.trees import store_tree
+from reef_jax.tasks.splits import load_held_out, load_other_sets
+
+T = TypeVar("T")
+
+
+def launched(work: Callable[[], T], workdir: str | os.PathLike[str] | None = None) -> T:
+    """Does a command's work on the hosts that a launcher gave it. One host needs no JAX."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(plugins.loading_once())
+        if jax := sys.modules.get("jax"):  # Our arrays are on our own mesh, not on the caller's.
+            stack.enter_context(jax.set_mesh(None))
+            stack.enter_context(jax.enable_x64(False))
+            stack.enter_context(jax.numpy_rank_promotion("allow"))
+        if os.environ.get("REEF_CLUSTER"):
+            from reef_jax.model.runtime import joined_hosts
+
+            stack.enter_context(
+                joined_hosts(str(RunDirectory(workdir).compiles) if workdir else None)
+            )
+        return work()
+
+
+def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> Json:
+    recipe, directory = checked_recipe(config), RunDirectory(workdir)
+    if recipe.changes == "weights":
+        from reef_jax.model.runtime import prepare_runtime
+
+        prepare_runtime()
+    with directory.lock(), contextlib.ExitStack() as stack:
+        directory.check_resumable(config)
+        summary = (_train if recipe.changes == "weights" else _search)(config, directory, stack)
+        write_json(directory.summary_file, summary)
+        return hosts.on_leader(lambda: summary)()
+
+
+def drive(stage: Any, done: int) -> Json:
+    """Steps a `Training` or a `Search` that has taken `done` steps to its end."""
+    loop = Loop(stage.config, stage.run, resume_after=done)
+    stage.start(loop)
+    if stage.has_more():
+        hosts.on_leader(stage.run.summary_file.unlink)(missing_ok=True)
+    while stage.has_more():
+        loop.step(stage)
+    return stage.finish(loop)
+
+
+def _train(config: ConfigDict, run: RunDirectory, stack: contextlib.ExitStack) -> Json:
+    from reef_jax.learning.losses import load_loss
+    from reef_jax.loop.parts import Parts
+    from reef_jax.loop.training import Training
+
+    parts = Parts(config, run, stack, find_recipe(config))
+    _ = load_loss(config), parts.env  # A wrong plug-in is refused before the model is opened.
+    evaluator = parts.evaluator()
+    with recipe_code(config):
+        recipe = parts.recipe.build(parts)
+    parts.record()
+    with (
+        preemption.listening(),
+        contextlib.closing(Training(parts, run, recipe, evaluator)) as stage,
+    ):
+        parts.forget_base()
+        if (
+            not stage.progress.step
+            and exists(run.summary_file)
+            and read_json(run.summary_file)["steps"]
+        ):
+            raise UserError(
+                f"{run.path} holds a finished run whose checkpoints are gone, and starting again "
+                "would overwrite its metrics. Choose another --workdir."
+            )
+        return drive(stage, stage.progress.step)
+
+
+def _search(config: ConfigDict, run: RunDirectory, stack: contextlib.ExitStack) -> Json:
+    history, plan = run.releases(), stack.enter_context(contextlib.closing(SearchPlan(config, run)))
+    # On a restart the stored seed counts, whatever has become of harness.folder.
+    seed = None if history.head() else checked_harness(config).files
+    policy = plan.open_policy(stack)
+    parts = plan.parts(plan.open_proposer(stack), policy.endpoint)
+    run.record(config, {"model.name": policy.identity.fingerprint} | plan.inputs)
+    if seed is not None:
+        history.publish(
+            "creation", 0, ReleaseWeights(policy.identity), files=store_tree(run.files, seed)
+        )
+
+    @hosts.on_leader
+    def search() -> Json:
+        stage = Search(config, run, history, parts)
+        return drive(stage, stage.journal.last["step"])
+
+    before, summary = policy.hash_weights(), search()
+    if (after := policy.hash_weights()) != before:
+        raise RunError("The weights in memory changed during the search. Its scores are void.")
+    summary |= {"weights_hash_before": before, "weights_hash_after": after}
+    return summary | audit(run.weights, history.find("first"), history.newest()).summary()
+
+
+def score(config: ConfigDict, workdir: str | None = None, release: str = "head") -> Json:
+    """The held-out figures of a release, or else of the config's model and harness."""
+    recipe = find_recipe(config)
+    if not getattr(recipe, "runs_tasks", True):
+        raise UserError(
+            f"recipe={config.recipe} has no held-out tasks. See best_score in summary.json."
+        )
+    if not config.data.eval_size:
+        raise UserError("data.eval_size=0 turns evaluation off. Give it the number of tasks.")
+    with contextlib.ExitStack() as stack:
+        env = stack.enter_context(contextlib.closing(Environment.from_config(config)))
+        tasks, others = load_held_out(config.data), load_other_sets(config.data)
+        for each in (tasks, *others.values()):
+            env.check(each)
+        if recipe.changes == "files":
+            agent = stack.enter_context(open_agent(config, workdir, release))
+            runner = Runner(config, getattr(agent, "endpoint", cast(Endpoint, None)), env)
+            [side] = hosts.on_leader(examine)(runner, [agent.harness.files], tasks)["sides"]
+            return evaluate_side(config, side).report()
+        from reef_jax.loop.models import open_for_sampling, start_engine
+
+        harness = Harness()
+        if getattr(recipe, "uses_harness", False):
+            harness = checked_harness(
+                config, released_files(workdir, release), has_tools=config.rollout.agent
+            )
+        model, weights = open_for_sampling(config, workdir, release)
+        engine = functools.cache(lambda: start_engine(model, weights, stack))
+        rollouts = Rollouts(config, env, model.sampler, engine, harness)
+        other_sets = {label: model.prompts(each) for label, each in others.items()}
+        return Evaluator(config, model.prompts(tasks), rollouts, other_sets)(weights).report()

@@ -1,0 +1,260 @@
+"""A weight recipe on tasks, as a stage of the loop: sample, update, evaluate, release, save."""
+
+import contextlib
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from reef_jax.checkpoints.audit import audit
+from reef_jax.checkpoints.training import Checkpoints
+from reef_jax.core import hosts, plugins, preemption
+from reef_jax.core.endpoint import Json
+from reef_jax.core.errors import RunError
+from reef_jax.core.records import Group, Metrics, Sample
+from reef_jax.learning.learner import Learner, TrainState
+from reef_jax.loop.loop import Loop, Report, recipe_code
+from reef_jax.loop.models import make_learner
+from reef_jax.loop.parts import Parts
+from reef_jax.loop.publishing import Publisher
+from reef_jax.model.weights import hash_in_memory
+from reef_jax.recipes.base import Batch, Memory, WeightRecipe
+from reef_jax.rollouts.evaluation import Evaluation, Evaluator, compare_sets
+from reef_jax.rollouts.rollout import describe
+from reef_jax.store.files import exists, read_json, write_json
+from reef_jax.store.rollouts import rollout_row
+from reef_jax.store.run_directory import RunDirectory
+from reef_jax.tasks.splits import eval_names, set_label
+
+logger = logging.getLogger(__name__)
+
+SHOWN_REPLIES = 4
+STEPS_BEFORE_WARNING = 5
+
+
+@dataclass
+class Progress:
+    """With the train state and the recipe's memory, all that a checkpoint holds."""
+
+    release: str = ""  # The newest one that training made or took up.
+    step: int = 0
+    cursor: int = 0
+    version: int = 0  # Updates applied.
+    non_finite_streak: int = 0
+    spent: Metrics = field(default_factory=dict)  # Of a budget.
+
+
+def take_step(
+    recipe: WeightRecipe, learner: Learner, state: TrainState, cursor: int
+) -> tuple[TrainState, Batch, Metrics]:
+    """One whole step. `reef-jax bench` times this same function."""
+    started = time.perf_counter()
+    with recipe_code(recipe.config):
+        batch = recipe.sample(learner.weights(state), cursor)
+    if not (isinstance(batch, Batch) and all(isinstance(each, Sample) for each in batch.samples)):
+        cause = f"must return a reef_jax.Batch of samples, not {batch!r:.80}"
+        raise plugins.refusal(f"recipe={recipe.config.recipe}", recipe.sample, cause)
+    sampled = time.perf_counter()
+    metrics = {name: float(value) for name, value in batch.metrics.items()}
+    if batch.groups and "tokens/sampled" not in metrics:
+        metrics |= describe(batch.groups, sampled - started)
+    state, learned = learner.update(state, batch.samples)
+    recipe.note_updates(int(learned["updates/applied"]))
+    ended = time.perf_counter()
+    timing = {
+        "time/update": ended - sampled,
+        "time/step": ended - started,
+        "speed/tokens_per_s": metrics.get("tokens/sampled", 0) / (ended - started),
+    }
+    batch = batch._replace(cursor=batch.cursor or cursor + len(batch.groups))
+    return state, batch, metrics | learned | timing
+
+
+class Training:
+    def __init__(
+        self, parts: Parts, run: RunDirectory, recipe: WeightRecipe, evaluator: Evaluator | None
+    ) -> None:
+        """Goes on from the last checkpoint, if there is one. It must be closed."""
+        config, policy = parts.config, parts.model.policy
+        self.config, self.run, self.recipe, self._evaluator = config, run, recipe, evaluator
+        self._frozen = {
+            name: (each.weights, hash_in_memory(each.weights))
+            for name, each in parts.frozen.items()
+        }
+        self.publisher = Publisher(
+            run, policy, parts.identity, {k: v.identity for k, v in parts.frozen.items()}
+        )
+        self.learner, params = make_learner(config, policy, parts.base, parts.issue)
+        self._first = self.publisher.first(params, recipe.auxiliary_models())
+        self.state, self.progress = self.learner.init(params), Progress(self._first.id)
+        self._saves = Checkpoints(run.checkpoints, keep=config.checkpoint.keep)
+        self._steps_without_spread, self._bar = 0, tqdm(disable=True)
+        if (step := self._saves.latest_step()) is not None:
+            logger.info("Resuming after step %d.", step)
+            own = recipe.remember().arrays
+            restored, saved = self._saves.restore(step, self._with(own))
+            self.state, arrays = (restored, None) if own is None else restored
+            recipe.recall(Memory(saved.pop("recipe", {}), arrays))
+            self.progress = Progress(**saved)
+
+    def close(self) -> None:
+        self._bar.close()
+        self.recipe.close()
+        self._saves.close()
+
+    def start(self, loop: Loop) -> None:
+        config, progress = self.config, self.progress
+        with recipe_code(config):
+            self.recipe.prepare(loop.draw)
+        if progress.step == 0 and self._evaluator:
+            loop.draw(0, self._first_evaluation())
+        if self.has_more():
+            self._take_up_rollback()
+            shown = {"unit": "step", "desc": "Training", "disable": not hosts.is_leader()}
+            self._bar = tqdm(total=config.steps, initial=progress.step, **shown)
+
+    def has_more(self) -> bool:
+        return self.progress.step < self.config.steps
+
+    def propose(self, given: None) -> tuple[Batch, Metrics]:
+        hosts.check_stop()
+        self.state, batch, metrics = take_step(
+            self.recipe, self.learner, self.state, self.progress.cursor
+        )
+        return batch, metrics
+
+    def commit(self, candidate: tuple[Batch, Metrics]) -> Report:
+        """Under `run`, new weights always pass."""
+        (batch, metrics), progress = candidate, self.progress
+        progress.step, progress.cursor = progress.step + 1, batch.cursor
+        progress.version += int(metrics["updates/applied"])
+        self._watch(metrics)
+        metrics["version"] = progress.version
+        if self._evaluator and self._is_due(self.config.eval.every):
+            with contextlib.suppress(preemption.PreemptedError):  # The step is still saved.
+                metrics |= self._evaluate()
+        self.release(metrics)
+        self._bar.set_postfix(
+            {name: metrics.get(f"{name}/mean") for name in ("reward", "length")}, refresh=False
+        )
+        self._bar.update()
+        texts = {"samples": _transcript(batch.groups[0])} if batch.groups else {}
+        return Report(progress.step, metrics, texts=texts, rollouts=_rows(batch))
+
+    def release(self, evidence: Metrics) -> None:
+        if self._is_due(self.config.release.every):
+            progress, others = self.progress, self.recipe.auxiliary_models()
+            made = self.publisher.publish(
+                progress.step, self.state.params, others, evidence, after=progress.release
+            )
+            progress.release = made.id
+
+    def save(self, *, is_stopping: bool = False) -> None:
+        is_new = self.progress.step > (self._saves.latest_step() or 0)
+        if is_new and (is_stopping or self._is_due(self.config.checkpoint.every)):
+            self.run.push()  # A checkpoint must never be ahead of the log.
+            notes, arrays = self.recipe.remember()
+            self._saves.save(
+                self.progress.step, self._with(arrays), asdict(self.progress) | {"recipe": notes}
+            )
+
+    def finish(self, loop: Loop) -> Json:
+        """Its `summary.json`."""
+        run, progress = self.run, self.progress
+        self._bar.close()
+        scores: Json = {"eval_size": 0, "eval_before": None, "eval_after": None}
+        if self._evaluator:
+            if not exists(run.evaluation_file(progress.step)):
+                loop.draw(progress.step, self._evaluate())
+            stored = (read_json(run.evaluation_file(step)) for step in (0, progress.step))
+            label = set_label(eval_names(self.config.data)[0])
+            scores = compare_sets(label, *(Evaluation(**content) for content in stored))
+        self._saves.wait()
+        for name, (weights, before) in self._frozen.items():  # The audit reads only their files.
+            if hash_in_memory(weights) != before:
+                raise RunError(f"The {name}'s weights changed in memory. The run is void.")
+        moved = audit(run.weights, self._first, run.releases().find(progress.release))
+        counts = {"steps": progress.step, "updates": progress.version}
+        return (
+            counts
+            | scores
+            | self.recipe.summary()
+            | {"release": progress.release}
+            | moved.summary()
+        )
+
+    def _with(self, arrays: Any) -> Any:
+        return self.state if arrays is None else (self.state, arrays)
+
+    def _is_due(self, every: int) -> bool:
+        return not self.has_more() or (every > 0 and self.progress.step % every == 0)
+
+    def _watch(self, metrics: Metrics) -> None:
+        """For steps that teach nothing."""
+        config, progress = self.config, self.progress
+        streak = progress.non_finite_streak + bool(metrics["updates/non_finite"])
+        progress.non_finite_streak = 0 if metrics["updates/applied"] else streak
+        if progress.non_finite_streak >= config.optimizer.max_skipped:
+            raise RunError(
+                f"The gradient was not finite in {streak} steps in a row, up to step "
+                f"{progress.step}. None of them changed the weights. Check the scale of the "
+                "rewards, or lower optimizer.learning_rate."
+            )
+        is_flat = metrics.get("groups/no_spread") == 1 and not config.process.scorer
+        self._steps_without_spread = (self._steps_without_spread + 1) * is_flat
+        if self._steps_without_spread == min(STEPS_BEFORE_WARNING, config.steps):
+            logger.warning(
+                "No group had any spread in its rewards for %d step(s), so they taught nothing. "
+                "Check the reward with `reef-jax verify`, or use easier or harder tasks.",
+                self._steps_without_spread,
+            )
+
+    def _take_up_rollback(self) -> None:
+        """Training continues from the head. The optimiser's moments belong to other weights."""
+        later = self.run.releases().since(self.progress.release)
+        if moved := next((each for each in later if each.operation != "training"), None):
+            logger.info("Continuing from release %s, with a fresh optimiser.", moved.id)
+            self.state = self.learner.init(self.publisher.load(moved.weights))
+            self.progress.release = moved.id
+
+    def _first_evaluation(self) -> Metrics:
+        assert self._evaluator
+        if twin := self.config.eval.before_from:
+            stored = RunDirectory.existing(twin).first_evaluation_for(self.run)
+            write_json(self.run.evaluation_file(0), stored)
+            return Evaluation(**stored).metrics()
+        logger.info("Scoring %d held-out tasks.", len(self._evaluator.prompts))
+        return self._evaluate()
+
+    def _evaluate(self) -> Metrics:
+        assert self._evaluator
+        evaluation = self._evaluator(self.learner.weights(self.state))
+        write_json(self.run.evaluation_file(self.progress.step), vars(evaluation))
+        return evaluation.metrics()
+
+
+def _rows(batch: Batch) -> Iterator[Json]:
+    """A rollout's advantage is the mean over its trained tokens, or None if it has none."""
+    samples = defaultdict(list)
+    for sample in batch.samples:
+        samples[id(sample.source)].append(sample)
+    for number, group in enumerate(batch.groups):
+        for trajectory in group.trajectories:
+            own = samples[id(trajectory)]
+            parts = (np.broadcast_to(s.advantage, len(s.token_ids))[list(s.mask)] for s in own)
+            values = np.concatenate([[], *parts])
+            mean = float(values[0] + (values - values[0]).mean()) if len(values) else None
+            yield rollout_row(number, trajectory, mean)
+
+
+def _transcript(group: Group) -> str:
+    task = group.prompt.task
+    replies = [
+        f"[reward {each.reward}] {each.response}" for each in group.trajectories[:SHOWN_REPLIES]
+    ]
+    return "\n\n".join([f"{task.question}\n[gold {task.answer}]", *replies])

@@ -1,0 +1,74 @@
+"""The shipped recipes by name. No code outside this folder asks for one by its name."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from reef_jax.core import plugins
+from reef_jax.core.config import flatten
+from reef_jax.core.config_checks import check_config, check_values
+from reef_jax.core.errors import UserError
+from reef_jax.recipes.base import Recipe
+from reef_jax.recipes.harness.gepa import Gepa
+from reef_jax.recipes.harness.meta_harness import MetaHarness
+from reef_jax.recipes.harness.reefine import Reefine
+from reef_jax.recipes.harness.skillclaw import SkillClaw
+from reef_jax.recipes.weights.discover.recipe import Discover, GuidedDiscover
+from reef_jax.recipes.weights.distil import Distil
+from reef_jax.recipes.weights.grpo import Grpo
+from reef_jax.recipes.weights.openclaw import OpenClaw
+from reef_jax.recipes.weights.sao import Sao
+from reef_jax.rollouts.tools import users_tools
+from reef_jax.store.run_directory import RunDirectory
+
+SHIPPED_RECIPES: dict[str, type[Recipe]] = {
+    "grpo": Grpo,
+    "sao": Sao,
+    "ttt_discover": Discover,
+    "guidance_ttt": GuidedDiscover,
+    "distil": Distil,
+    "openclaw": OpenClaw,
+    "none": Recipe,
+    "reefine": Reefine,
+    "skillclaw": SkillClaw,
+    "gepa": Gepa,
+    "meta_harness": MetaHarness,
+}
+
+
+def find_recipe(config: ConfigDict, key: str = "recipe") -> Any:
+    recipe = plugins.find(key, config[key], SHIPPED_RECIPES)
+    kind = recipe if isinstance(recipe, type) else type(recipe)
+    if not issubclass(kind, Recipe):
+        cause = "must be a subclass of reef_jax.WeightRecipe or reef_jax.HarnessRecipe"
+        raise plugins.refusal(f"{key}={config[key]}", recipe, cause)
+    return recipe
+
+
+def stored_changes(run: RunDirectory) -> str:
+    """What a run's recipe changes. To read a run, no code of the user's is run."""
+    name = run.config().recipe
+    is_search = run.searches.exists() and not run.checkpoints.exists()
+    return (
+        SHIPPED_RECIPES[name].changes
+        if name in SHIPPED_RECIPES
+        else "files"
+        if is_search
+        else "weights"
+    )
+
+
+def checked_recipe(config: ConfigDict, *, is_served: bool = False) -> Any:
+    """The config's recipe, once it is known that `run`, or `serve`, can work with the config."""
+    check_config(config)
+    recipe = find_recipe(config)
+    for each in (*SHIPPED_RECIPES.values(), recipe):
+        values = {key: config[key] for key in flatten(each.keys)}
+        check_values(values, each.positive, each.choices)
+        negative = [k for k, v in values.items() if isinstance(v, int | float) and v < 0]
+        if negative and each in SHIPPED_RECIPES.values():
+            raise UserError(f"{negative[0]}={config[negative[0]]} may not be negative.")
+    with plugins.blamed(f"recipe={config.recipe}", passing=[UserError]):
+        recipe.check_driver(config, is_served)
+    users_tools(config)
+    return recipe

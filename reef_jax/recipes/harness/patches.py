@@ -1,0 +1,130 @@
+"""Admission: a patch is applied whole, or refused whole, before any episode runs on it."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from reef_jax.core.errors import CredentialError, UserError
+from reef_jax.core.http_endpoint import read_key
+from reef_jax.rollouts.harness import CODE_KINDS, KEY_SHAPES, kind_of, normal_text, read_harness
+from reef_jax.rollouts.rollout import Tree
+from reef_jax.sandbox.processes import Sandbox, scratch_folder
+from reef_jax.store.trees import changed_paths
+
+Patch = Mapping[str, str | None]  # A path's whole new text, or None to delete it.
+
+LARGEST_TREE = 1 << 20  # In characters.
+DEEPEST = 16
+LOAD_SECONDS = 30.0
+SHORTEST_KEY = 8  # Local servers take keys such as "x" or "none", which any text may hold.
+LAYOUT = {
+    "rules": "rules.md: text that is always in the system prompt.",
+    "skill": "skills/NAME/SKILL.md: `name: NAME` and `description:` between --- lines, then text.",
+    "skill file": "skills/NAME/OTHER: more text that the skill refers to.",
+    "command": "commands/NAME.md: a prompt that a user calls as /NAME, with $ARGUMENTS.",
+    "config": "config/agent.json: any of temperature, max_steps, max_tokens and tools.",
+    "code": "extensions/NAME.py: a tool, as a function `run` with annotations and a docstring.",
+    "loop": "loop.py: `run(messages, ask, tool)` returns the answer, in place of the agent's loop. "
+    "ask(messages, max_tokens=None, temperature=None) and tool(name, **arguments) return text.",
+}
+
+
+class UnusableError(Exception):
+    """A proposal that cannot be tried. It is recorded and skipped."""
+
+
+@dataclass
+class Admission:
+    config: ConfigDict
+    saw_credential: bool = False
+
+    def may_write(self, path: str) -> bool:
+        try:
+            return kind_of(path) in self.kinds
+        except UserError:
+            return False
+
+    @property
+    def kinds(self) -> list[str]:
+        """An outside agent has a loop of its own."""
+        return [k for k in self.config.search.kinds if k != "loop" or not self.config.agent.command]
+
+    def layout(self) -> str:
+        """For a prompt."""
+        return "\n".join(["These files may be written:", *(LAYOUT[kind] for kind in self.kinds)])
+
+    def __call__(self, parent: Tree, patch: Patch) -> Tree:
+        try:
+            return self._apply(parent, patch)
+        except UserError as error:
+            self.saw_credential |= isinstance(error, CredentialError)
+            raise UnusableError(str(error)) from error
+
+    def _apply(self, parent: Tree, patch: Patch) -> Tree:
+        merged = {**parent, **patch}
+        texts = {path: normal_text(text) for path, text in merged.items() if text is not None}
+        for path in patch:
+            kind_of(path)
+        if not (changed := changed_paths(parent, texts)):
+            raise UserError("It changes nothing.")
+        for path in changed:
+            if any(key in path or key in texts.get(path, "") for key in self._keys()):
+                raise CredentialError(f"{path} holds an endpoint's key.")
+            if not self.may_write(path):
+                raise UserError(f"{path} is of a kind that this search may not write.")
+        if sum(map(len, texts.values())) > LARGEST_TREE:
+            raise UserError(f"The tree would hold more than {LARGEST_TREE} characters.")
+        tree = read_harness(texts).files
+        for path in changed:
+            if path in tree and kind_of(path) in CODE_KINDS:
+                self._load(path, tree[path])
+        return tree
+
+    def _load(self, path: str, source: str) -> None:
+        program = f"exec(compile({source!r}, {path!r}, 'exec'), {{'__name__': 'loading'}})"
+        with scratch_folder() as empty:
+            outcome = Sandbox(self.config.sandbox).python(program, empty, seconds=LOAD_SECONDS)
+        if outcome.exit_code or outcome.limit:
+            cause = outcome.limit or outcome.errors.strip().rpartition("\n")[2][:300]
+            raise UserError(f"{path} does not load: {cause}")
+
+    def without_keys(self, text: str) -> str:
+        for key in self._keys():
+            text = text.replace(key, "[key]")
+        if re.search("-----BEGIN [A-Z ]*PRIVATE KEY", text):
+            return "[a text that holds a private key]"
+        return KEY_SHAPES.sub("[key]", text)
+
+    def _keys(self) -> list[str]:
+        keys = (read_key(self.config[name].key_variable) for name in ("endpoint", "proposer"))
+        return [key for key in keys if len(key) >= SHORTEST_KEY]
+
+
+def read_written(workspace: Path, location: str) -> dict[str, str]:
+    """A tree that a proposer left in its workspace. A link could lead to any file of the host."""
+    texts: dict[str, str] = {}
+    try:
+        root, size = workspace / location, 0
+        if root.resolve() != root or workspace not in root.parents or not root.is_dir():
+            raise UnusableError(f"{location!r:.80} is not a folder of the workspace.")
+        for folder, folders, names in os.walk(root):
+            folders[:] = sorted(name for name in folders if name != "__pycache__")
+            for path in (Path(folder, name) for name in (*folders, *sorted(names))):
+                name = path.relative_to(root).as_posix()
+                if path.is_symlink() or not (path.is_dir() or path.is_file()):
+                    raise UnusableError(f"{name!r:.80} is a link, or no regular file.")
+                size += len(name) + path.stat().st_size * path.is_file()
+                if size > LARGEST_TREE or name.count("/") > DEEPEST:
+                    raise UnusableError(f"{location!r:.80} is too large or too deep.")
+                texts |= {name: path.read_bytes().decode()} if path.is_file() else {}
+    except (PermissionError, RuntimeError, ValueError) as error:
+        raise UnusableError(f"{location!r:.80} cannot be read: {type(error).__name__}.") from error
+    return texts
+
+
+def patch_between(old: Tree, new: Tree) -> Patch:
+    return {path: new.get(path) for path in changed_paths(old, new)}

@@ -1,0 +1,425 @@
+"""One step of discovery: pick parents by PUCT, sample and verify children, favour the best."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from reef_jax.core import hosts
+from reef_jax.core.endpoint import ChatReply, ChatRequest, Endpoint, Json, query_for
+from reef_jax.core.records import (
+    Group,
+    Metrics,
+    Sample,
+    Stream,
+    Task,
+    Trajectory,
+    sampling_settings,
+    seed_for,
+)
+from reef_jax.learning import advantages
+from reef_jax.recipes.base import Batch, Memory, WeightRecipe, refuse
+from reef_jax.recipes.weights.discover.problem import Attempt, Problem, load_problem
+from reef_jax.rollouts.agent import Replied
+from reef_jax.rollouts.rollout import describe, needs_engine, rollout
+from reef_jax.sandbox.processes import Sandbox
+from reef_jax.store.files import write_text
+from reef_jax.tasks.math_answers import visible_text
+
+if TYPE_CHECKING:
+    from reef_jax.loop.parts import Parts
+    from reef_jax.model.decoder import Weights
+
+
+@dataclass(frozen=True)
+class State:
+    id: str
+    value: float  # Higher is better.
+    ancestors: Sequence[str] = ()  # Nearest first. A seed has none.
+    key: str = ""  # Equal for duplicates.
+    solution: str = ""
+    output: str = ""  # The end of what its program printed.
+    summary: str = ""
+
+
+class Visit(NamedTuple):
+    parent: State
+    child: State | None  # None for an invalid rollout.
+
+
+class Ranking(NamedTuple):
+    scale: float
+    prior: np.ndarray
+    scores: np.ndarray
+
+
+@dataclass
+class Archive:
+    states: list[State]  # Oldest first.
+    visits: dict[str, int] = field(default_factory=dict)
+    best_child: dict[str, float] = field(default_factory=dict)
+    total_visits: int = 0
+
+    @property
+    def best(self) -> State:
+        return max(self.states, key=lambda state: state.value)
+
+    def ranking(self, exploration: float) -> Ranking:
+        states, count = self.states, len(self.states)
+        values = np.array([state.value for state in states])
+        found = [state.value for state in states if state.ancestors] or values
+        scale = max(float(np.ptp(found)), 1e-6)
+        ranks = np.argsort(np.argsort(-values, kind="stable"))
+        prior = (count - ranks) / (count * (count + 1) / 2)
+        worth = np.array([self.best_child.get(state.id, state.value) for state in states])
+        visits = np.array([self.visits.get(state.id, 0) for state in states])
+        bonus = exploration * scale * prior * np.sqrt(1 + self.total_visits) / (1 + visits)
+        return Ranking(scale, prior, worth + bonus)
+
+    def pick(self, count: int, exploration: float) -> list[State]:
+        """No two of one line, so there may be fewer."""
+        scores, picked = self.ranking(exploration).scores, list[State]()
+        ranked = sorted(zip(scores, self.states, strict=True), key=lambda x: (-x[0], -x[1].value))
+        for _, state in ranked:
+            is_kin = any(state.id in p.ancestors or p.id in state.ancestors for p in picked)
+            picked += [state] * (not is_kin and len(picked) < count)
+        return picked
+
+    def update(self, visits: Sequence[Visit], *, children: int, capacity: int) -> None:
+        keys = {state.key for state in self.states}
+        for parent, child in visits:
+            self.total_visits += 1
+            for name in (parent.id, *parent.ancestors):
+                self.visits[name] = self.visits.get(name, 0) + 1
+            if child:
+                self.best_child[parent.id] = max(
+                    child.value, self.best_child.get(parent.id, -np.inf)
+                )
+                self.states += [child] * (child.key not in keys)
+                keys.add(child.key)
+        seeds = [state for state in self.states if not state.ancestors]
+        families: dict[str, list[State]] = {}
+        kept: list[State] = []
+        for state in sorted((s for s in self.states if s.ancestors), key=lambda s: -s.value):
+            (family := families.setdefault(state.ancestors[0], [])).append(state)
+            kept += [state] * (len(family) <= children)
+        # The best child stays even if the seeds alone fill the archive.
+        survivors = {state.id for state in (*seeds, *kept[: max(1, capacity - len(seeds))])}
+        self.states = [state for state in self.states if state.id in survivors]
+
+
+NO_SUMMARY = "No summary was given."
+WHOLE = {
+    True: "the whole program, in one ```python block",
+    False: "the whole solution, and nothing else",
+}
+GUIDE = """{statement}
+
+The present attempt is valid, and scores {score:.9g} ({direction}). In outline: {summary}
+
+Propose one feasible change to its method. Give no code and no values of parameters."""
+GUIDE_TAGS = " End with your advice between <guidance> and </guidance>."
+EXECUTE = "Apply this advice, and keep the rest working: {guidance}\n\n"
+EXECUTE_TAGS = """Put the whole solution between <solution> and </solution>. Then, between \
+<summary> and </summary>, describe it in prose that stands alone and holds no code: its method, \
+what changed, and which parts of the advice you left out."""
+
+
+class Draft(NamedTuple):
+    text: str | None  # None if there is nothing to verify.
+    summary: str = ""
+
+
+class Author(Protocol):
+    def prompt(self, parent: State) -> str:
+        """For the policy."""
+
+    def drafts(self, replies: Sequence[tuple[State, ChatReply]], cursor: int) -> list[Draft]: ...
+
+
+def _direction(problem: Problem) -> str:
+    return f"{'higher' if problem.sign > 0 else 'lower'} is better"
+
+
+def _situation(problem: Problem, parent: State) -> str:
+    solution = (
+        f"```python\n{parent.solution.strip()}\n```" if problem.is_program else parent.solution
+    )
+    printed = f"\nIts output ended with:\n{parent.output}" if parent.output.strip() else ""
+    score = f"{problem.sign * parent.value:.9g} ({_direction(problem)})"
+    is_bare = problem.is_program and not problem.sandbox.settings.packages
+    statement = problem.module.STATEMENT + " Use only Python's standard library." * is_bare
+    return f"{statement}\n\nThis attempt scores {score}:\n{solution}{printed}\n\n"
+
+
+@dataclass(frozen=True)
+class Direct:
+    problem: Problem
+
+    def prompt(self, parent: State) -> str:
+        return (
+            f"{_situation(self.problem, parent)}Do better. Write {WHOLE[self.problem.is_program]}."
+        )
+
+    def drafts(self, replies: Sequence[tuple[State, ChatReply]], cursor: int) -> list[Draft]:
+        return [Draft(visible_text(reply.response)) for _, reply in replies]
+
+
+def read_guidance(text: str) -> str | None:
+    """Exactly one block, not blank, with nothing after it."""
+    found = re.fullmatch(r".*<guidance>(.*)</guidance>\s*", text, re.DOTALL)
+    is_single = text.count("<guidance>") == text.count("</guidance>") == 1
+    return found[1].strip() or None if found and is_single else None
+
+
+@dataclass(frozen=True)
+class Guided:
+    config: ConfigDict
+    problem: Problem
+    executor: Endpoint
+
+    def prompt(self, parent: State) -> str:
+        """Never the parent's solution."""
+        problem = self.problem
+        facts = {"score": problem.sign * parent.value, "summary": parent.summary or NO_SUMMARY}
+        text = GUIDE.format(
+            statement=problem.module.STATEMENT, direction=_direction(problem), **facts
+        )
+        return text + GUIDE_TAGS * self.config.executor.tags
+
+    @hosts.on_leader
+    def drafts(self, replies: Sequence[tuple[State, ChatReply]], cursor: int) -> list[Draft]:
+        advice = [self._guidance(reply) for _, reply in replies]
+        asked = [
+            guidance and self.executor.submit(self._request(parent, guidance, f"{cursor} {at}"))
+            for at, ((parent, _), guidance) in enumerate(zip(replies, advice, strict=True))
+        ]
+        return [
+            self._draft(future.result().text, guidance or "") if future else Draft(None)
+            for future, guidance in zip(asked, advice, strict=True)
+        ]
+
+    def _guidance(self, reply: ChatReply) -> str | None:
+        if self.config.executor.tags:
+            return read_guidance(reply.response)
+        return visible_text(reply.response).strip() or None
+
+    def _request(self, parent: State, guidance: str, place: str) -> ChatRequest:
+        settings, problem = self.config.executor, self.problem
+        form = EXECUTE_TAGS if settings.tags else f"Write {WHOLE[problem.is_program]}."
+        prompt = _situation(problem, parent) + EXECUTE.format(guidance=guidance) + form
+        return ChatRequest(
+            [{"role": "user", "content": prompt}],
+            max_tokens=settings.max_new_tokens,
+            temperature=settings.temperature,
+            stop=(),
+            seed=seed_for(self.config.seed, Stream.EXECUTOR, place),
+        )
+
+    def _draft(self, text: str, guidance: str) -> Draft:
+        if not self.config.executor.tags:
+            return Draft(text, f"It followed this advice: {guidance}")
+        solutions, summaries = (
+            re.findall(rf"<{tag}>\n?(.*?)</{tag}>", text, re.DOTALL)
+            for tag in ("solution", "summary")
+        )
+        # The guide must never see code, whatever the executor puts in its summary.
+        prose = re.sub(r"```.*?(```|\Z)", "", "".join(summaries[-1:]), flags=re.DOTALL).strip()
+        return Draft(solutions[-1] if solutions else None, prose or NO_SUMMARY)
+
+
+def as_state(
+    problem: Problem, name: str, attempt: Attempt, parent: State | None, summary: str
+) -> State:
+    assert attempt.score is not None
+    ancestors = (parent.id, *parent.ancestors) if parent else ()
+    key, value = hashlib.sha256(attempt.result.encode()).hexdigest(), problem.sign * attempt.score
+    return State(name, value, ancestors, key, attempt.solution, attempt.message, summary)
+
+
+class Discover(WeightRecipe):
+    keys = {
+        # A step has rollout.prompts parents.
+        "discover.problem": "ruler",  # Or circle_packing, or erdos_overlap, or your own file.
+        # False always starts from the seed: with no learning, that is best-of-N.
+        "discover.reuse": True,
+        "discover.exploration": 1.0,
+        "discover.children": 2,  # Kept for each parent.
+        "discover.capacity": 1000,
+        "discover.kl_coef": 0.1,  # It shapes the advantages.
+        # With no model and no URL, the frozen base.
+        "executor.model": "",  # A hub id or a folder; with a URL, the name to ask it for.
+        "executor.url": "",
+        "executor.key_variable": "",
+        "executor.timeout": 3600.0,  # Seconds of silence from the URL.
+        "executor.max_new_tokens": 16_384,
+        "executor.temperature": 1.0,
+        # False takes whole replies for guidance and solutions, for small models.
+        "executor.tags": True,
+    }
+    positive = (
+        "discover.children",
+        "discover.capacity",
+        "executor.timeout",
+        "executor.max_new_tokens",
+    )
+    runs_tasks = uses_harness = False
+
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
+        refuse(
+            (
+                config.rollout.group_size < 3,
+                "The entropic advantage is unbounded for a pair. Set rollout.group_size to 3 or "
+                "more.",
+            ),
+            (
+                needs_engine(config),
+                f"recipe={config.recipe} samples single replies. Unset rollout.agent and env.",
+            ),
+        )
+
+    @classmethod
+    def build(cls, parts: Parts) -> Self:
+        return cls(parts)
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(config := parts.config, (), parts.rollouts)
+        problem, seed = load_problem(
+            config.discover.problem, Sandbox(config.sandbox), config.reward_timeout
+        )
+        # Not its whole file: a broken verifier must be mendable without losing the archive.
+        parts.note_input("data.train", problem.module.STATEMENT + problem.module.SEED)
+        summary, count = getattr(problem.module, "SUMMARY", ""), config.rollout.prompts
+        self.archive = Archive(
+            [as_state(problem, f"seed {n}", seed, None, summary) for n in range(count)]
+        )
+        self.problem, self.author = problem, self._author(parts, problem)
+        self.model, self.reference, self.folder = parts.model, parts.reference, parts.run.path
+        self.has_had_spread = False
+
+    def _author(self, parts: Parts, problem: Problem) -> Author:
+        return Direct(problem)
+
+    def sample(self, weights: Weights, cursor: int) -> Batch:
+        config, problem, started = self.config, self.problem, time.perf_counter()
+        settings, size = config.discover, config.rollout.group_size
+        parents = [state for state in self.archive.states if not state.ancestors]
+        if settings.reuse:
+            parents = self.archive.pick(config.rollout.prompts, settings.exploration)
+        tasks = [Task(self.author.prompt(p), origin=f"State {p.id}") for p in parents]
+        prompts = [self.model.prompts([task])[0] for task in tasks]
+        seed, sampling = (config.seed, Stream.ROLLOUT, cursor), sampling_settings(config.sampling)
+        replies = self.rollouts.replies(weights, prompts, size, sampling, seed)
+        flat = [(parents[at // size], reply) for at, reply in enumerate(replies)]
+        drafts = self.author.drafts(flat, cursor)
+        attempts = hosts.share_out(problem.attempts, [draft.text for draft in drafts])
+
+        def verified(at: int) -> Trajectory:
+            graded = problem.reward(attempts[at]), attempts[at].message
+            env = replace(self.rollouts.env, grade=lambda *_: graded)
+            return rollout(Replied(replies[at], config.data.system_prompt), env, tasks[at // size])
+
+        groups = [
+            Group(p, [verified(at * size + n) for n in range(size)]) for at, p in enumerate(prompts)
+        ]
+        samples, shaping = self._samples(groups)
+        self._record([parent for parent, _ in flat], drafts, attempts, cursor)
+        metrics = describe(groups, time.perf_counter() - started) | shaping
+        metrics |= {
+            "discover/best": problem.sign * self.archive.best.value,
+            "discover/valid": float(np.mean([attempt.score is not None for attempt in attempts])),
+            "discover/malformed": float(np.mean([draft.text is None for draft in drafts])),
+            "discover/archive": len(self.archive.states),
+            "discover/rollouts": self.archive.total_visits,
+        }
+        return Batch(samples, groups, cursor + len(parents), metrics)
+
+    def _samples(self, groups: Sequence[Group]) -> tuple[list[Sample], Metrics]:
+        config = self.config
+        if not config.optimizer.learning_rate:  # The controls need no gradient.
+            return [], {}
+        # If all are constant one stays, with no advantage, so that the KL term still acts.
+        kept = [group for group in groups if advantages.has_spread(group.rewards)]
+        has_had_spread = self.has_had_spread or bool(kept)
+        kept = kept or list(groups[:1])
+        samples, gains, betas = list[Sample](), list[float](), []
+        for number, group in enumerate(kept):
+            rewards = [reward or 0.0 for reward in group.rewards]
+            betas.append(advantages.entropic_beta(rewards))
+            is_mixed = advantages.has_spread(rewards)
+            gains += (advantages.entropic_advantages(rewards, betas[-1]) * is_mixed).tolist()
+            samples += (s for each in group.trajectories for s in each.samples(group=number))
+        metrics = {"discover/beta": float(np.median(betas))}
+        gaps = [np.zeros(len(sample.token_ids)) for sample in samples]
+        # At the starting weights the gaps are only rounding, which Adam would scale up.
+        if config.discover.kl_coef and has_had_spread:
+            scores = self.reference(list(map(query_for, samples)))
+            gaps = [s.behaviour_logp - r.logp for s, r in zip(samples, scores, strict=True)]
+        self.has_had_spread = has_had_spread
+        shaped, metrics["discover/kl"] = advantages.with_centred_kl(
+            gains, gaps, config.discover.kl_coef
+        )
+        return [
+            replace(s, advantage=a.tolist()) for s, a in zip(samples, shaped, strict=True)
+        ], metrics
+
+    def _record(
+        self,
+        parents: Sequence[State],
+        drafts: Sequence[Draft],
+        attempts: Sequence[Attempt],
+        cursor: int,
+    ) -> None:
+        visits = []
+        for at, (parent, draft, attempt) in enumerate(zip(parents, drafts, attempts, strict=True)):
+            is_valid, name = attempt.score is not None, f"{cursor}.{at}"
+            child = (
+                as_state(self.problem, name, attempt, parent, draft.summary) if is_valid else None
+            )
+            visits.append(Visit(parent, child))
+        settings = self.config.discover
+        self.archive.update(visits, children=settings.children, capacity=settings.capacity)
+        write_text(self._best_file, self.archive.best.solution)
+
+    @property
+    def _best_file(self) -> Path:
+        return self.folder / ("best.py" if self.problem.is_program else "best.json")
+
+    def remember(self) -> Memory:
+        return Memory(asdict(self.archive) | {"has_had_spread": self.has_had_spread})
+
+    def recall(self, memory: Memory) -> None:
+        self.has_had_spread = memory.notes.pop("has_had_spread", True)
+        self.archive = Archive(**memory.notes)
+        self.archive.states = [State(**state) for state in memory.notes["states"]]
+
+    @hosts.on_leader
+    def summary(self) -> Json:
+        problem, best = self.problem, self.archive.best
+        write_text(self._best_file, best.solution)
+        again = problem.attempt(self._best_file.read_bytes().decode(), is_stored=True)
+        if again.score is not None:
+            write_text(self.folder / "best_result.json", again.result)
+        return {
+            "seed_score": problem.sign * self.archive.states[0].value,
+            "best_score": problem.sign * best.value,
+            "best_score_again": again.score,  # A program that draws random numbers may differ.
+            "best_file": self._best_file.name,
+            "rollouts": self.archive.total_visits,
+        }
+
+
+class GuidedDiscover(Discover):
+    """Guidance-TTT: the policy gives advice, and a frozen executor writes the solution."""
+
+    def _author(self, parts: Parts, problem: Problem) -> Author:
+        return Guided(self.config, problem, parts.frozen_endpoint("executor"))

@@ -1,0 +1,182 @@
+"""Supervised training on an agent's verified episodes, as if it had had no harness."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from ml_collections import ConfigDict
+from tqdm import tqdm
+
+from reef_jax.core import hosts
+from reef_jax.core.chat import Chat
+from reef_jax.core.endpoint import Json
+from reef_jax.core.errors import UserError
+from reef_jax.core.records import (
+    Message,
+    Sample,
+    Sampled,
+    Stream,
+    Task,
+    join_turns,
+    seed_for,
+    shuffled_slice,
+)
+from reef_jax.core.reply_format import as_plain_chat, with_calls_as_text
+from reef_jax.recipes.base import Batch, WeightRecipe, refuse
+from reef_jax.rollouts.agent import ToolAgent
+from reef_jax.rollouts.environments import Environment
+from reef_jax.rollouts.episodes import Logged, as_line, read_log
+from reef_jax.rollouts.harness import Harness
+from reef_jax.rollouts.rollout import in_parallel, no_room, overflowed, rollout
+from reef_jax.store.files import exists, write_text
+from reef_jax.tasks.prompts import conversation
+
+if TYPE_CHECKING:
+    from reef_jax.loop.parts import Parts
+    from reef_jax.model.decoder import Weights
+
+
+class Distil(WeightRecipe):
+    keys = {
+        # A batch is rollout.prompts episodes.
+        "distil.logs": (),  # Files of `reef-jax agent --log`.
+        "distil.episodes": 256,  # With no logs, so many are first run with harness.folder.
+    }
+    positive = ("distil.episodes",)
+    is_supervised = True
+    uses_harness = False
+
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
+        refuse((config.env, "A log holds one task and its answer for each episode. Unset env."))
+
+    @classmethod
+    def build(cls, parts: Parts) -> Self:
+        return cls(parts)
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts.config, parts.prompts, parts.rollouts)
+        config, run, logs, splits = parts.config, parts.run, parts.config.distil.logs, parts.splits
+        logged = [episode for path in logs for episode in read_log(path)]
+        if logs:
+            parts.note_input("distil.logs", repr(logged))
+        else:
+            harness = parts.harness
+            parts.record()
+            if not exists(run.episodes_file):
+                tasks = shuffled_slice(splits.train, config.seed, 0, config.distil.episodes)
+                write_text(
+                    run.episodes_file,
+                    _collect(ToolAgent(config, parts.engine, harness), parts.env, tasks),
+                )
+            with tempfile.NamedTemporaryFile() as copy:  # The run may be at a URL.
+                Path(copy.name).write_bytes(run.episodes_file.read_bytes())
+                logged = list(read_log(copy.name))
+        student = ToolAgent(config, parts.engine, Harness()) if config.rollout.agent else None
+        held_out = [
+            task for tasks in (splits.held_out, *splits.other_sets.values()) for task in tasks
+        ]
+        self.episodes, self.counts, self._reward = _targets(
+            config, parts.model.chat, logged, held_out, student
+        )
+
+    def sample(self, weights: Weights, cursor: int) -> Batch:
+        batch = shuffled_slice(self.episodes, self.config.seed, cursor, self.config.rollout.prompts)
+        samples = [replace(s, group=n, advantage=1.0) for n, each in enumerate(batch) for s in each]
+        lengths = [sum(sum(sample.mask) for sample in episode) for episode in batch]
+        metrics = {"length/mean": float(np.mean(lengths)), "tokens/sampled": 0.0}
+        return Batch(samples, [], cursor + len(batch), metrics | {"reward/mean": self._reward})
+
+    def summary(self) -> Json:
+        return {"trajectories": self.counts}
+
+
+@hosts.on_leader
+def _collect(agent: ToolAgent, env: Environment, tasks: Sequence[Task]) -> str:
+    """The log of one scored episode for each task."""
+
+    def run(place: int) -> str:
+        events: list[Json] = []
+        seed = seed_for(agent.config.seed, Stream.EPISODE, str(place))
+        trajectory = rollout(agent, env, tasks[place], seed, log=events.append)
+        if overflowed(trajectory):
+            raise no_room(agent.config, tasks[place].origin, trajectory.feedback)
+        return "".join(map(as_line, [*events, {"event": "score", "reward": trajectory.reward}]))
+
+    logs = in_parallel(run, range(len(tasks)), agent.config.search.parallel)
+    return "".join(tqdm(logs, "Episodes", len(tasks)))
+
+
+def _targets(
+    config: ConfigDict,
+    chat: Chat,
+    logged: Iterable[Logged],
+    held_out: Sequence[Task],
+    student: ToolAgent | None,
+) -> tuple[list[list[Sample]], Json, float]:
+    """The episodes to train on, the count of all by what became of them, and their mean reward.
+
+    `student` is the agent with no harness. Without one, the model will have no tools.
+    """
+    system, schemas = (
+        student.opening() if student else (conversation("", config.data.system_prompt)[:-1], [])
+    )
+    sealed, counts = {task.identity for task in held_out}, Counter[str]()
+    episodes, rewards = [], []
+    for episode in logged:
+        turns = without_skills(episode.messages)
+        flaws = {
+            "held_out": Task(episode.question).identity in sealed,
+            "unscored": episode.reward is None,
+            "unfinished": episode.end_reason != "answer",
+            "wrong": (episode.reward or 0.0) < config.eval.pass_reward,
+            "own_loop": episode.has_own_loop,
+            "used_tools": not student and any(turn["role"] == "tool" for turn in turns),
+        }
+        counts[status := next((name for name, holds in flaws.items() if holds), "kept")] += 1
+        if status == "kept":
+            is_text = config.agent.tool_format == "text"
+            episodes.append(as_samples(chat, [*system, *turns], schemas, is_text))
+            rewards.append(episode.reward or 0.0)
+    if not episodes:
+        raise UserError(
+            f"No episode can be trained on: {dict(counts)}. One must have finished, and have a "
+            "score of at least eval.pass_reward: give `reef-jax agent` --gold or --test. Episodes "
+            "that used tools need rollout.agent=true."
+        )
+    return (episodes, dict(counts), float(np.mean(rewards)))
+
+
+def without_skills(messages: Sequence[Message]) -> list[Message]:
+    """Without the turns that only opened skills, and their results."""
+    kept, is_dropping = [], False
+    for message in messages:
+        if message["role"] != "tool":
+            text, calls = with_calls_as_text(message), message.get("tool_calls")
+            names = {call["function"]["name"] for call in calls or ()}
+            is_dropping = names == {"read_skill"} or (
+                not calls and "<tool_call>" in text and '"read_skill"' in text
+            )
+        kept += [message] * (not is_dropping)
+    return kept
+
+
+def as_samples(
+    chat: Chat, messages: Sequence[Message], schemas: Sequence[Json], is_text: bool
+) -> list[Sample]:
+    """A log holds text, so this is the one place where a reply is tokenised again."""
+    turns = []
+    for at, message in enumerate(messages):
+        if message["role"] == "assistant":
+            earlier = as_plain_chat(messages[:at], ()) if is_text else messages[:at]
+            prompt = chat.encode(earlier, schemas)
+            text = with_calls_as_text(message)
+            reply = chat.encode_reply(prompt, text, message.get("reasoning_content", ""))
+            turns.append(Sampled(prompt, reply, [0.0] * len(reply), 1.0, 1.0, 0))
+    return join_turns(turns)

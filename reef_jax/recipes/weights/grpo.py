@@ -1,0 +1,127 @@
+"""GRPO and its variants: sample a group for each prompt, and compare its members' rewards.
+
+Dr. GRPO, DAPO, GSPO and RLOO are settings of this file and of `learning.losses`.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from reef_jax.core import hosts
+from reef_jax.core.endpoint import Json
+from reef_jax.core.errors import UserError
+from reef_jax.core.records import Group, Metrics, Sample, Stream, Trajectory
+from reef_jax.learning.advantages import Advantage, has_spread, load_advantage, overlong_penalty
+from reef_jax.recipes.base import Batch, WeightRecipe
+from reef_jax.recipes.weights import process_rewards
+from reef_jax.recipes.weights.process_rewards import ProcessRewards, RewardModel
+from reef_jax.rollouts.rollout import describe
+
+if TYPE_CHECKING:
+    from reef_jax.loop.parts import Parts
+    from reef_jax.model.decoder import Weights
+
+
+class Grpo(WeightRecipe):
+    keys = process_rewards.KEYS
+    positive = ("prm.batch_size",)
+    choices = {"process.mode": ("process", "stepwise", "blended", "outcome")}
+    compares_groups = True
+    process: ProcessRewards | None = None
+
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
+        load_advantage(config)
+        process_rewards.check(config)
+        if config.rollout.group_size < 2:
+            raise UserError(
+                f"rollout.group_size={config.rollout.group_size}, but GRPO compares the replies to "
+                "a prompt with each other. Use 2 or more."
+            )
+
+    @classmethod
+    def build(cls, parts: Parts) -> Self:
+        recipe = super().build(parts)
+        recipe.process = process_rewards.build(parts) if parts.config.process.scorer else None
+        return recipe
+
+    def sample(self, weights: Weights, cursor: int) -> Batch:
+        """A function of the weights and the cursor alone, which is what makes a resume exact."""
+        rollout, started = self.config.rollout, time.perf_counter()
+        sampled, kept = list[Group](), list[Group]()
+        # DAPO's dynamic sampling replaces the groups that have nothing to teach.
+        for _ in range(max(1, rollout.dynamic_rounds)):
+            sampled += (groups := self.draw(weights, cursor))
+            cursor += len(groups)
+            kept += [g for g in groups if not rollout.dynamic_rounds or has_spread(g.rewards)]
+            if len(kept) >= rollout.prompts:
+                break
+        kept = kept[: rollout.prompts]
+        shuffler = np.random.default_rng([self.config.seed, Stream.REWARD_SHUFFLE, cursor])
+        metrics = describe(sampled, time.perf_counter() - started)
+        metrics["groups/shortfall"] = rollout.prompts - len(kept)
+        rewards = [self._rewards(group, shuffler) for group in kept]
+        if self.process:
+            advantages, drift = self.process.advantages(kept, rewards)
+            metrics |= drift
+        else:
+            advantages = self._advantages(kept, rewards)
+        samples = [s for at, own in enumerate(advantages) for s in self._samples(at, kept[at], own)]
+        return Batch(samples, sampled, cursor, metrics)
+
+    def _rewards(self, group: Group, shuffler: np.random.Generator) -> list[float | None]:
+        rewards = list(map(self._shaped, group.trajectories))
+        if not self.config.rollout.shuffle_rewards:
+            return rewards
+        shuffled = iter(shuffler.permutation([r for r in rewards if r is not None]).tolist())
+        return [None if reward is None else next(shuffled) for reward in rewards]
+
+    def _shaped(self, trajectory: Trajectory) -> float | None:
+        penalty = overlong_penalty(
+            trajectory.completion_tokens,
+            max_len=self.config.sampling.max_new_tokens,
+            buffer=self.config.rollout.overlong_buffer,
+            factor=self.config.rollout.overlong_factor,
+        )
+        return None if trajectory.reward is None else trajectory.reward + penalty
+
+    @hosts.on_leader
+    def _advantages(
+        self, groups: Sequence[Group], rewards: Sequence[list[float | None]]
+    ) -> list[list[Advantage]]:
+        of_group = load_advantage(self.config)
+        return [
+            of_group(own, group.trajectories) for group, own in zip(groups, rewards, strict=True)
+        ]
+
+    def _samples(self, number: int, group: Group, advantages: Sequence[Advantage]) -> list[Sample]:
+        samples = []
+        for trajectory, advantage in zip(group.trajectories, advantages, strict=True):
+            is_masked = self.config.rollout.mask_truncated and trajectory.is_truncated
+            mask = {"loss_mask": False} if is_masked or advantage is None else {}
+            samples += trajectory.samples(group=number, advantage=advantage or 0.0, **mask)
+        return samples
+
+    def prepare(self, draw_curves: Callable[[int, Metrics], None]) -> None:
+        if self.process:
+            self.process.prepare(draw_curves)
+
+    def auxiliary_models(self) -> dict[str, Weights]:
+        scorer = self.process and self.process.scorer
+        return {"prm": scorer.params} if isinstance(scorer, RewardModel) else {}
+
+    def summary(self) -> Json:
+        return self.process.summary() if self.process else {}
+
+    @classmethod
+    def tasks_for_step(cls, config: ConfigDict, is_first: bool) -> int:
+        return config.rollout.prompts * max(1, config.rollout.dynamic_rounds)
+
+    @classmethod
+    def has_auxiliary_model(cls, config: ConfigDict) -> bool:
+        return config.process.scorer == "prm"

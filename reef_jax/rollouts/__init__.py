@@ -1,0 +1,1 @@
+"""Environments, the agent and its tools, `rollout` and `evaluate`. Never imports JAX."""

@@ -1,0 +1,275 @@
+"""What an agent acts in, and how its episode is scored. Every use of a task comes through here.
+
+An environment is a class with `reset(task)` and `step(reply)`, and one instance for each episode.
+The simplest shows the task and takes one reply, which the reward or the task's checker then scores.
+"""
+
+import contextlib
+import functools
+import inspect
+import logging
+import re
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+
+from ml_collections import ConfigDict
+
+from reef_jax.core import plugins, preemption
+from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.plugins import Caller
+from reef_jax.core.records import Checked, Message, Outcome, Task
+from reef_jax.rollouts.episodes import ANSWERED, Episode, Verifier
+from reef_jax.sandbox import bubblewrap
+from reef_jax.sandbox.processes import Sandbox
+from reef_jax.tasks.rewards import Reward, checked_score, load_reward
+
+Grade = Callable[[Task, Episode, Path], tuple[float | None, str]]  # A score, and its feedback.
+logger = logging.getLogger(__name__)
+
+ENDINGS = {
+    "length": "The reply was cut off, because it was too long.",
+    "step_limit": "It reached its limit of steps without an answer.",
+    "context": "It filled the context without an answer.",
+    "timeout": "It ran out of time.",
+    "crash": "It crashed.",
+}
+
+
+ROLES = ("system", "user", "assistant", "tool")
+
+
+class SingleTurn:
+    def reset(self, task: Task) -> list[Message]:
+        return task.messages()
+
+    def step(self, reply: str) -> Outcome:
+        return Outcome(done=True)
+
+
+class GuessNumber:
+    """The task's answer is a whole number, and each wrong guess is told higher or lower."""
+
+    def reset(self, task: Task) -> str:
+        self._secret = int(task.answer)
+        return task.question
+
+    def step(self, reply: str) -> Outcome:
+        if not (numbers := re.findall(r"-?\d{1,18}", reply)):
+            return Outcome("Reply with a number.", feedback="A reply held no number.")
+        if (guess := int(numbers[-1])) == self._secret:
+            return Outcome("", 1.0, True, "Right.")
+        return Outcome(f"{'Higher' if guess < self._secret else 'Lower'} than {guess}.")
+
+
+ENVIRONMENTS = {"guess_number": GuessNumber}
+
+
+class ScorerError(RunError):
+    """A reward or an environment is broken. That stops the run, and is not tried again."""
+
+
+@contextlib.contextmanager
+def _scoring() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RunError) as error:
+        preemption.check()
+        raise ScorerError(str(error)) from error
+
+
+class Instance:
+    """One episode's environment, with what it returns checked."""
+
+    def __init__(self, kind: Any, config: ConfigDict, task: Task) -> None:
+        self._kind, self._config, self._task = kind, config, task
+        self._own: Any = None
+        self._label = f"env={config.env}" if kind is not SingleTurn else ""
+        self._caller = Caller(self._label, config.reward_timeout) if self._label else None
+
+    def reset(self) -> list[Message]:
+        self._own = self._call(self._kind)
+        opening = self._call(self._own.reset, self._task)
+        if not (messages := self._messages(opening, self._own.reset)):
+            raise plugins.refusal(self._label, self._own.reset, "gave no first message")
+        return messages
+
+    def step(self, reply: str) -> Outcome:
+        step = self._own.step
+        result = self._call(step, reply)
+        if not (
+            isinstance(result, tuple | list) and 3 <= len(result) <= 3 + isinstance(result, Outcome)
+        ):
+            cause = f"must return (observation, reward, done) or an Outcome, not {result!r:.80}"
+            raise plugins.refusal(self._label, step, cause)
+        observation, reward, done, feedback = Outcome(*result)
+        reward = checked_score(self._label, step, reward, self._task)
+        return Outcome(
+            () if done else self._messages(observation, step),
+            reward,
+            bool(done),
+            str(feedback or ""),
+        )
+
+    def close(self) -> None:
+        own, self._own = self._own, None
+        if self._caller:
+            self._caller.close(getattr(own, "close", None))
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        if not self._caller:
+            return function(*arguments)
+        with _scoring():
+            given = plugins.with_config(function, self._config)
+            return self._caller(given, *arguments, case=self._task.origin)
+
+    def _messages(self, observation: Any, method: Any) -> list[Message]:
+        if isinstance(observation, str):
+            return [{"role": "user", "content": observation}]
+        if isinstance(observation, list | tuple) and all(map(_is_message, observation)):
+            return list(map(dict, observation))
+        cause = f"must give text, or messages with a role and text content, not {observation!r:.80}"
+        raise plugins.refusal(self._label, method, cause)
+
+
+def _is_message(value: Any) -> bool:
+    return (
+        isinstance(value, Mapping)
+        and value.get("role") in ROLES
+        and isinstance(value.get("content"), str)
+    )
+
+
+def starting_files(task: Task) -> dict[str, str]:
+    files = task.columns.get("files") or {}
+    if not isinstance(files, Mapping):
+        raise UserError(f"{task.origin}: `files` must map relative paths to text.")
+    # A data set gives each row the paths of all rows, with None for those that it lacks.
+    files = {path: text for path, text in files.items() if text is not None}
+    for path, text in files.items():
+        parts = PurePosixPath(path).parts
+        if not parts or {"/", "//", ".."} & set(parts) or "\0" in path or not isinstance(text, str):
+            raise UserError(f"{task.origin}: {path!r:.80} must be a relative path to text.")
+    return files
+
+
+@dataclass(frozen=True)
+class Environment:
+    """The config's `env` and `reward`, for all episodes of a run."""
+
+    config: ConfigDict
+    reward: Reward | None
+    kind: Any = SingleTurn
+    grade: Grade | None = None  # In place of the reward.
+    is_forgiving: bool = False  # A broken reward leaves an episode unscored, for a judge to score.
+    _open: set[Instance] = field(default_factory=set)
+
+    @classmethod
+    def from_config(cls, config: ConfigDict, timeout_key: str = "reward_timeout") -> Self:
+        if not config.env:
+            return cls(config, load_reward(config.reward, config, timeout_key))
+        kind, label = plugins.find("env", config.env, ENVIRONMENTS), f"env={config.env}"
+        plugins.check_takes(label, kind)
+        for name, argument in (("reset", "task"), ("step", "reply")):
+            if not (isinstance(kind, type) and callable(method := getattr(kind, name, None))):
+                raise plugins.refusal(label, kind, f"must be a class with {name}({argument})")
+            is_plain = inspect.isfunction(inspect.getattr_static(kind, name))
+            plugins.check_takes(label, method, *["self"] * is_plain, argument)
+        return cls(
+            config, load_reward(config.reward, config, timeout_key) if config.reward else None, kind
+        )
+
+    def close(self) -> None:
+        """Also the episodes that a run which has stopped leaves behind."""
+        for instance in list(self._open):
+            with contextlib.suppress(UserError):
+                instance.close()
+        if self.reward:
+            self.reward.close()
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        """Refuses tasks that could never be scored."""
+        with_checker = [task for task in tasks if task.columns.get("checker")]
+        if self.reward:
+            self.reward.check_golds([task for task in tasks if not task.columns.get("checker")])
+        for task in tasks:
+            starting_files(task)
+        for task in with_checker:
+            try:
+                compile(task["checker"], "checker", "exec", dont_inherit=True)
+            except (SyntaxError, TypeError, ValueError) as error:
+                raise UserError(f"{task.origin}: its checker is not Python: {error}.") from error
+        if with_checker:
+            Sandbox(self.config.sandbox).check()
+
+    @contextlib.contextmanager
+    def start(self, task: Task) -> Iterator[Instance]:
+        self._open.add(instance := Instance(self.kind, self.config, task))
+        try:
+            yield instance
+        finally:
+            instance.close()
+            self._open.discard(instance)
+
+    def verifier(self, task: Task) -> Verifier | None:
+        """For the agent's tools. A checker stays out of its reach."""
+        is_offered = self.reward and not task.columns.get("checker")
+        return functools.partial(self._verify, task) if is_offered else None
+
+    def score(
+        self, task: Task, last: Episode, workspace: Path, outcomes: Sequence[Outcome]
+    ) -> Checked:
+        """The sum over the steps, plus the score of the last answer."""
+        ending = f"{ENDINGS.get(last.end_reason, '')} {last.errors}".strip()
+        if last.end_reason == "timeout" and last.is_starved:
+            return Checked(None, ending)
+        final = self._score_answer(task, last, workspace, ending)
+        if self.kind is SingleTurn:
+            return final
+        steps = [outcome.reward for outcome in outcomes]
+        total = None if None in steps else sum(each or 0.0 for each in steps)
+        score = None if total is None or final.score is None else total + final.score
+        told = " ".join(filter(None, [*(outcome.feedback for outcome in outcomes), final.note]))
+        told = told or ("Unscored." if score is None else f"Score {score:g}.")
+        return Checked(score, told, {"env": total, **final.parts})
+
+    def _score_answer(self, task: Task, last: Episode, workspace: Path, ending: str) -> Checked:
+        checker = task.columns.get("checker")
+        try:
+            if self.grade:
+                with _scoring():
+                    return Checked(*self.grade(task, last, workspace))
+            if last.end_reason not in ANSWERED or not (checker or self.reward):
+                return Checked(0.0, ending)
+            if checker:
+                with _scoring():
+                    return Checked(*self._run_checker(checker, last.answer, workspace))
+            score, note, parts = self._verify(task, last.response)
+        except (ScorerError, UserError) as error:
+            if not self.is_forgiving:
+                raise
+            logger.warning("An episode is left unscored: %s", error)
+            return Checked(None)
+        if score is not None and score >= self.config.eval.pass_reward:
+            return Checked(score, "Right.", parts)
+        verdict = "Unscored." if score is None else f"Score {score:g}." if score else "Wrong."
+        gold = f"The right answer is {task.answer}." if task.answer else ""
+        return Checked(score, " ".join(filter(None, [verdict, ending, note, gold])), parts)
+
+    def _verify(self, task: Task, response: str) -> Checked:
+        assert self.reward
+        with _scoring():
+            return self.reward.check(task, response)
+
+    def _run_checker(self, checker: str, answer: str, workspace: Path) -> tuple[float, str]:
+        # It passes only by reaching its end, and -I keeps the agent's files from being imported.
+        proof = secrets.token_hex()
+        program = f"exec({checker!r}, {{'answer': {answer!r}}})\nprint({proof!r})"
+        argv = [str(bubblewrap.interpreter()), "-I", "-"]
+        outcome = Sandbox(self.config.sandbox).run(argv, workspace, stdin=program)
+        if proof in outcome.output:
+            return 1.0, "Right."
+        cause = outcome.errors.strip().rpartition("\n")[2][:300] or outcome.limit or "no reason"
+        return 0.0, f"Wrong. The checker says: {cause}"

@@ -1,0 +1,376 @@
+"""The agent's tools, built in and the user's. A model's mistake comes back to it as the result."""
+
+import contextlib
+import errno
+import functools
+import inspect
+import json
+import os
+import time
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pydantic
+from ml_collections import ConfigDict
+
+from reef_jax.core import plugins
+from reef_jax.core.endpoint import Json
+from reef_jax.core.errors import UserError, suggestion
+from reef_jax.core.plugins import Caller
+from reef_jax.core.reply_format import arguments_of
+from reef_jax.rollouts.episodes import Ending, Verifier
+from reef_jax.rollouts.harness import Extension, Harness
+from reef_jax.sandbox.bubblewrap import WORKSPACE
+from reef_jax.sandbox.processes import Finished, Sandbox
+
+PYTHON_TYPES: dict[str, tuple[type, ...]] = {
+    "string": (str,),
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
+}
+LONGEST_RESULT, KEPT_ENDING = 20_000, 2_000
+
+
+class ToolError(Exception):
+    """The model's own doing. Any other exception is a fault of the infrastructure."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Mapping[str, str | None]  # JSON types; None takes any.
+    required: Sequence[str]
+    function: Callable[..., str]
+    own_schema: Json | None = None  # Of the parameters, where their types do not say it all.
+
+    def schema(self) -> Json:
+        typed = {name: {"type": kind} if kind else {} for name, kind in self.parameters.items()}
+        parameters = {"type": "object", "properties": typed, "required": list(self.required)}
+        described = {
+            "name": self.name,
+            "description": self.description,
+            "parameters": self.own_schema or parameters,
+        }
+        return {"type": "function", "function": described}
+
+    def check(self, arguments: Any) -> None:
+        if not isinstance(arguments, dict):
+            raise ToolError("The arguments must be a JSON object.")
+        if missing := [name for name in self.required if name not in arguments]:
+            raise ToolError(f"{self.name} needs the argument {missing[0]}.")
+        for name, value in arguments.items():
+            if name not in self.parameters:
+                raise ToolError(f"{self.name} takes {', '.join(self.parameters)}, but not {name}.")
+            if (kind := self.parameters[name]) and type(value) not in PYTHON_TYPES[kind]:
+                raise ToolError(f"{name} must be of type {kind}.")
+
+
+def users_tools(config: ConfigDict) -> list[Tool]:
+    """The functions that `agent.tools` refers to. They run in this process, with its rights."""
+    return [_users_tool(each, config) for each in config.agent.tools if ":" in each]
+
+
+def _users_tool(reference: str, config: ConfigDict) -> Tool:
+    label, function = f"agent.tools={reference}", plugins.find("agent.tools", reference)
+    arguments, schema = _described(label, function)
+    call = plugins.with_config(function, config)
+
+    def run(**given: Any) -> str:
+        try:
+            checked = arguments.model_validate(given)
+        except pydantic.ValidationError as error:
+            raise ToolError(first_problem(error)) from error
+        named = {name: getattr(checked, f"{name}_") for name in given}
+        with contextlib.closing(Caller(label, config.reward_timeout)) as caller:
+            try:
+                result = caller(functools.partial(call, **named))
+            except UserError as error:
+                raise ToolError(f"{type(error.__cause__).__name__}: {error.__cause__}") from error
+        return result if isinstance(result, str) else json.dumps(result, default=str)
+
+    name, use = reference.rpartition(":")[2], inspect.getdoc(function) or ""
+    return Tool(
+        name, use, dict.fromkeys(schema["properties"]), schema.get("required", ()), run, schema
+    )
+
+
+@functools.lru_cache(64)
+def _described(label: str, function: Any) -> tuple[Any, Json]:
+    """What checks its arguments, and their schema."""
+    found = plugins.parameters_of(label, function).parameters.values()
+    if not inspect.getdoc(function) or not plugins.name_of(function).isidentifier():
+        raise plugins.refusal(
+            label, function, "needs a name and a docstring, which the model reads"
+        )
+    try:
+        hints = (
+            typing.get_type_hints(function, include_extras=True)
+            if inspect.isroutine(function)
+            else {}
+        )
+        # Under other names, since pydantic keeps some for itself.
+        fields: dict[str, Any] = {
+            f"{p.name}_": (
+                hints.get(p.name, Any),
+                pydantic.Field(... if p.default is p.empty else p.default, alias=p.name),
+            )
+            for p in found
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        }
+        arguments = pydantic.create_model("Arguments", **fields)
+        schema = arguments.model_json_schema()
+    except (NameError, TypeError, pydantic.PydanticUserError) as error:
+        raise plugins.refusal(label, function, f"takes what JSON cannot give: {error}") from error
+    for each in (schema, *schema["properties"].values()):
+        each.pop("title", None)
+    return arguments, schema
+
+
+def first_problem(error: pydantic.ValidationError) -> str:
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}.".removeprefix(": ")
+
+
+def run_call(tools: Mapping[str, Tool], call: Json) -> str:
+    name, arguments = call["function"]["name"], arguments_of(call)
+    try:
+        if name not in tools:
+            raise ToolError(f"There is no tool {name}.{suggestion(name, tools)}")
+        tools[name].check(arguments)
+        result = tools[name].function(**arguments)
+    except ToolError as error:
+        result = f"Error: {error}"
+    return _clipped(result).encode(errors="replace").decode()
+
+
+def _clipped(text: str) -> str:
+    if len(text) <= LONGEST_RESULT:
+        return text
+    start = LONGEST_RESULT - KEPT_ENDING
+    return (
+        f"{text[:start]}\n[{len(text) - LONGEST_RESULT} characters left out]\n{text[-KEPT_ENDING:]}"
+    )
+
+
+LARGEST_READ = 4 << 20
+MOST_FILES, MOST_MATCHES = 2000, 200
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path  # Resolved.
+    read_only: Sequence[str] = ()  # Folders in it.
+
+    def tools(self) -> list[Tool]:
+        path = {"path": "string"}
+        written = path | {"content": "string", "append": "boolean"}
+        return [
+            Tool("read_file", "Returns a file's text.", path, ["path"], self.read),
+            Tool(
+                "write_file",
+                "Replaces a file's text, or appends.",
+                written,
+                ["path", "content"],
+                self.write,
+            ),
+            Tool(
+                "list_files", "Lists the files in a folder and below it.", path, [], self.list_files
+            ),
+            Tool(
+                "search_files",
+                "Finds the lines that contain a text.",
+                {"text": "string"} | path,
+                ["text"],
+                self.search,
+            ),
+        ]
+
+    def read(self, path: str) -> str:
+        with self._confined(path) as file:
+            if not file.is_file():  # Opening a named pipe would wait for ever.
+                raise ToolError(f"There is no file {path}.")
+            with file.open("rb") as opened:
+                if len(content := opened.read(LARGEST_READ + 1)) > LARGEST_READ:
+                    raise ToolError(f"{path} is over {LARGEST_READ} bytes.")
+            return content.decode(errors="replace")
+
+    def write(self, path: str, content: str, append: bool = False) -> str:
+        with self._confined(path) as file:
+            if any(file.is_relative_to(self.root / folder) for folder in self.read_only):
+                raise ToolError(f"{path} is read-only.")
+            if file.exists() and not file.is_file():
+                raise ToolError(f"{path} is not a regular file.")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with file.open("ab" if append else "wb") as opened:
+                opened.write(content.encode(errors="replace"))
+        return f"Wrote {len(content)} characters to {path}."
+
+    def list_files(self, path: str = ".") -> str:
+        return _listing(self._files(path), MOST_FILES) or "There are no files."
+
+    def search(self, text: str, path: str = ".") -> str:
+        matches: list[str] = []
+        for name in self._files(path):
+            with contextlib.suppress(ToolError):
+                lines = enumerate(self.read(name).split("\n"), start=1)
+                matches += (f"{name}:{at}: {line[:300]}" for at, line in lines if text in line)
+            if len(matches) > MOST_MATCHES:
+                break
+        return _listing(matches, MOST_MATCHES) or "No line contains that."
+
+    def _files(self, path: str) -> list[str]:
+        with self._confined(path) as top:
+            if not top.exists():
+                raise ToolError(f"There is no folder {path}.")
+            found = [top] if top.is_file() else []
+            for folder, folders, names in os.walk(top):
+                folders.sort()
+                found += (Path(folder, name) for name in sorted(names))
+                if len(found) > MOST_FILES:
+                    break
+            return [str(file.relative_to(self.root)) for file in found]
+
+    @contextlib.contextmanager
+    def _confined(self, path: str) -> Iterator[Path]:
+        try:
+            asked = Path(path)
+            asked = asked.relative_to(WORKSPACE) if asked.is_relative_to(WORKSPACE) else asked
+            yield self._resolved(self.root / asked, path)
+        except (OSError, RuntimeError, ValueError) as error:  # A loop of links, a NUL, and so on.
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+                raise
+            raise ToolError(
+                f"Cannot use {path}: {getattr(error, 'strerror', 'bad path')}."
+            ) from error
+
+    def _resolved(self, path: Path, shown: str) -> Path:
+        # Strictly, as far as it exists: a lenient resolve passes over links that it cannot follow.
+        existing = next(each for each in (path, *path.parents) if os.path.lexists(each))
+        new_parts = path.relative_to(existing).parts
+        resolved = existing.resolve(strict=True).joinpath(*new_parts)
+        is_direct = not any(map(os.path.islink, (resolved, *resolved.parents)))
+        if ".." in new_parts or not resolved.is_relative_to(self.root) or not is_direct:
+            raise ToolError(f"{shown} is outside the workspace.")
+        return resolved
+
+
+def _listing(lines: list[str], most: int) -> str:
+    return "\n".join(lines[:most] + ["[and more]"] * (len(lines) > most))
+
+
+CODE_TOOLS = {"shell", "python"}
+
+
+def runs_code(allowed: Sequence[str], harness: Harness) -> bool:
+    names = {*(CODE_TOOLS & set(allowed)), *(each.name for each in harness.extensions)}
+    kept = harness.preferences.tools
+    return bool(harness.loop or (names if kept is None else names & set(kept)))
+
+
+@dataclass
+class Toolbox:
+    harness: Harness
+    sandbox: Sandbox
+    workspace: Path
+    deadline: float
+    verifier: Verifier | None = None
+    extra: Sequence[Tool] = ()  # The caller's own, which replace built-in ones of their names.
+    skills_read: list[str] = field(default_factory=list)
+
+    def tools(self, allowed: Sequence[str]) -> dict[str, Tool]:
+        built_in = [
+            *Workspace(self.workspace, self.sandbox.read_only).tools(),
+            Tool("shell", "Runs a shell command.", {"command": "string"}, ["command"], self._shell),
+            Tool(
+                "python",
+                "Runs Python, and returns what it prints.",
+                {"code": "string"},
+                ["code"],
+                self._python,
+            ),
+        ]
+        if self.harness.skills:
+            use, parameters = (
+                "Returns a skill, or one of its files.",
+                {"name": "string", "file": "string"},
+            )
+            built_in.append(Tool("read_skill", use, parameters, ["name"], self._read_skill))
+        if self.verifier:
+            use = "Scores a final answer before you give it."
+            built_in.append(
+                Tool("check_answer", use, {"answer": "string"}, ["answer"], self._check)
+            )
+            use = "Runs the task's hidden tests on a program. If all pass, it is your answer."
+            built_in.append(Tool("run_tests", use, {"code": "string"}, ["code"], self._test))
+        own = [
+            Tool(
+                e.name,
+                e.description,
+                e.parameters,
+                e.required,
+                functools.partial(self._extension, e),
+            )
+            for e in self.harness.extensions
+        ]
+        kept = self.harness.preferences.tools
+        tools = [tool for tool in built_in if tool.name in allowed] + own + list(self.extra)
+        return {tool.name: tool for tool in tools if kept is None or tool.name in kept}
+
+    def _seconds(self) -> float:
+        return max(0.001, min(self.sandbox.settings.seconds, self.deadline - time.monotonic()))
+
+    def _shell(self, command: str) -> str:
+        # Through a pipe, since an argument has a size limit and cannot hold a NUL.
+        argv = ["/bin/sh", "-c", 'eval "$(cat)"']
+        return _report(
+            self.sandbox.run(argv, self.workspace, stdin=command, seconds=self._seconds())
+        )
+
+    def _python(self, code: str) -> str:
+        return _report(self.sandbox.python(code, self.workspace, seconds=self._seconds()))
+
+    def _extension(self, extension: Extension, /, **arguments: Any) -> str:
+        return self._python(extension.program(arguments))
+
+    def _read_skill(self, name: str, file: str = "SKILL.md") -> str:
+        if name not in self.harness.skills:
+            raise ToolError(f"The skills are {', '.join(self.harness.skills)}.")
+        folder = f"skills/{name}/"
+        own = {
+            p.removeprefix(folder): t for p, t in self.harness.files.items() if p.startswith(folder)
+        }
+        if file not in own:
+            raise ToolError(f"The files of {name} are {', '.join(own)}.")
+        if name not in self.skills_read:
+            self.skills_read.append(name)
+        return self.harness.skills[name].body if file == "SKILL.md" else own[file]
+
+    def _check(self, answer: str) -> str:
+        assert self.verifier
+        score, note, _ = self.verifier(answer)
+        return (
+            "That answer cannot be scored." if score is None else f"Score: {score:g} {note}".strip()
+        )
+
+    def _test(self, code: str) -> str:
+        assert self.verifier
+        score, note, _ = self.verifier(code)
+        if score is not None and score >= 1:
+            raise Ending("answer", code)
+        return note or "It does not pass."
+
+
+def _report(outcome: Finished) -> str:
+    ending = (
+        f"[stopped at the limit on {outcome.limit}]"
+        if outcome.limit
+        else f"[exit code {outcome.exit_code}]"
+    )
+    return "\n".join(filter(None, [outcome.output.rstrip(), outcome.errors.rstrip(), ending]))

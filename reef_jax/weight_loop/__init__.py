@@ -1,1 +1,0 @@
-"""Recipes that move weights, and the loop that runs them."""

@@ -1,1 +1,0 @@
-"""TTT-Discover (arXiv:2601.16175) and Guidance-TTT: train while searching for one solution."""
