@@ -11,7 +11,7 @@ GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 FROZEN := --config.optimizer.learning_rate=0
 
-.PHONY: demo test lint parity check-pods recipes stress results svamp gsm8k gpu-check fixtures homework harness two-loops scaling bench bench-serve install
+.PHONY: demo test lint parity check-pods recipes stress results svamp gsm8k gpu-check counts fixtures homework harness two-loops scaling bench bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -101,6 +101,9 @@ GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 TORCH_PYTHON ?= $(if $(wildcard $(REFERENCE)/.installed),$(REFERENCE)/bin/python,$(GPU_PYTHON))
 gpu-check:  ## cuDNN against XLA, a served update, and a step's time beside PyTorch's.
 	$(GPU_PYTHON) third_party/gpu_check.py --torch_python=$(TORCH_PYTHON) $(if $(TINY),--tiny)
+
+counts: $(VENV)/.dev  ## The size of the source, and the files that a GRPO step calls.
+	$(BIN)/python tests/counts.py
 
 fixtures: $(VENV)/.dev  ## The run directories that the commit RELEASE writes, for the tests.
 	old=$$(mktemp -d) && trap 'rm -r $$old' EXIT && \

@@ -127,3 +127,11 @@ def cos_and_sin(angles: Array) -> tuple[Array, Array]:
 def read_block(platform: str, smallest: int, largest: int) -> int:
     """A turn of a loop over the cache costs a CPU far less than an accelerator."""
     return smallest if platform == "cpu" else largest
+
+
+def share_compiles_between_hosts() -> None:
+    """A CPU's cache key holds its process's number, so no other would find process 0's compiles."""
+    from jax._src import cache_key
+
+    if jax.default_backend() == "cpu":
+        cache_key._hash_accelerator_config = cache_key._hash_devices  # type: ignore[assignment]

@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from reef_jax.core import hosts, preemption
 from reef_jax.core.buckets import bucket
 from reef_jax.core.errors import UserError
-from reef_jax.model.cpu import cpu_heap
+from reef_jax.model.cpu import cpu_heap, share_compiles_between_hosts
 
 # Calls a jitted function with its arguments. A server's hands the call to its one device thread.
 Issue = Callable[..., Any]
@@ -49,6 +49,7 @@ def joined_hosts(shared_cache: str | None) -> Iterator[None]:
     if jax.process_count() == 1:
         yield
         return
+    share_compiles_between_hosts()
     cluster = hosts.cluster = hosts.Cluster(jax.process_index(), jax.process_count(), _exchange)
     ended = threading.Event()
     threading.Thread(target=cluster.beat, args=(ended,), name="heartbeat", daemon=True).start()
