@@ -8,8 +8,7 @@ import searches
 import served
 import tiny
 
-from reef_jax import RunError, Task, UserError, load_config
-from reef_jax.sandbox import bubblewrap
+from reef_jax import RunError, Task, UserError, load_config, sandbox
 from reef_jax.tasks import generated
 from reef_jax.tasks.rewards import load_reward
 from reef_jax.tasks.sources import Source, read_tasks
@@ -100,7 +99,7 @@ def test_a_broken_sandbox_or_test_is_an_error_and_never_a_zero(monkeypatch):
         reward(Task("?", "", {"tests": ["assert 1 / 0 == f(1)"]}, "task 2"), RIGHT)
     with pytest.raises(UserError, match="task 3: a programming task needs `tests`"):
         reward.check_golds([Task("?", "", {"tests": []}, "task 3")])
-    monkeypatch.setattr(bubblewrap, "find_program", lambda: "/bin/false")
+    monkeypatch.setattr(sandbox, "find_program", lambda: "/bin/false")
     with pytest.raises(RunError, match="The sandbox did not start"):
         reward(TASK, RIGHT)
 

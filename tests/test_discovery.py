@@ -20,7 +20,7 @@ from reef_jax.recipes.weights.discover.recipe import (
     Visit,
     read_guidance,
 )
-from reef_jax.sandbox.processes import Sandbox
+from reef_jax.sandbox import Sandbox
 from reef_jax.store.run_directory import RunDirectory
 
 LETTERS = """

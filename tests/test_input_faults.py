@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reef_jax import Task, UserError, load_config, math_reward
+from reef_jax.core.chat import render_prompts
 from reef_jax.tasks.columns import Columns
-from reef_jax.tasks.prompts import render_prompts
 from reef_jax.tasks.rewards import load_reward
 from reef_jax.tasks.sources import Source, read_tasks
 from reef_jax.tasks.splits import fingerprint, load_held_out, load_splits

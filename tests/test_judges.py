@@ -12,8 +12,16 @@ from reef_jax import UserError, load_config
 from reef_jax.core.endpoint import Query, Scores
 from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.experiments.homework import student
-from reef_jax.judging.labels import BUILT_IN, LabelJudge, load_examples
-from reef_jax.judging.votes import Exchange, Panel, VotingJudge, WithHints, read_vote
+from reef_jax.judging.judges import (
+    BUILT_IN,
+    Exchange,
+    LabelJudge,
+    Panel,
+    VotingJudge,
+    WithHints,
+    load_examples,
+    read_vote,
+)
 from reef_jax.learning.scorer import LocalScorer
 
 

@@ -17,7 +17,7 @@ from reef_jax.cli.main import make_parser
 from reef_jax.core import config_checks
 from reef_jax.core.config import flatten
 from reef_jax.recipes.weights.discover.problem import load_problem
-from reef_jax.sandbox.processes import Sandbox
+from reef_jax.sandbox import Sandbox
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,7 +11,7 @@ import served
 from served import CHAT, completion, until, user
 
 from reef_jax import UserError, load_config
-from reef_jax.serving import bodies, server
+from reef_jax.serving import server, service
 
 ASK = {"model": "big", "messages": [user("hi")]}
 
@@ -174,7 +174,7 @@ def test_a_config_that_cannot_serve_is_refused(upstream, tmp_path, overrides, na
 
 
 def test_a_body_that_stalls_gives_its_place_back(client, monkeypatch):
-    monkeypatch.setattr(bodies, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(service, "STALL_SECONDS", 0.05)
     with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
         connection.sendall(
             f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{{".encode()

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reef_jax import RunError, UserError
-from reef_jax.core.buckets import bucket
+from reef_jax.model.sharding import bucket
 from reef_jax.sampling import sampler as scheduling
 from reef_jax.sampling.cache import CacheShape
 from reef_jax.sampling.sampler import Reply, Scheduler

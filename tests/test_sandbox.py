@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reef_jax import RunError, UserError, load_config
-from reef_jax.sandbox import bubblewrap
-from reef_jax.sandbox.processes import Sandbox, scratch_folder
+from reef_jax import sandbox as bubblewrap
+from reef_jax.sandbox import Sandbox, scratch_folder
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 

@@ -12,7 +12,7 @@ import pytest
 
 from reef_jax.core.endpoint import Scores
 from reef_jax.experiments.homework import student
-from reef_jax.judging import votes as voting
+from reef_jax.judging import judges as voting
 from reef_jax.learning import advantages, losses
 from reef_jax.learning.batches import sample_weights
 from reef_jax.learning.losses import read_logits

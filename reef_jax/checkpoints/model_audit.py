@@ -14,8 +14,7 @@ import numpy as np
 from reef_jax.checkpoints.audit import VERDICTS, Audit, TensorChange, compare_tensors
 from reef_jax.core.errors import UserError
 from reef_jax.core.text_files import read_json_objects
-from reef_jax.model.hub import find_model
-from reef_jax.model.tensor_files import TensorFolder
+from reef_jax.model.tensor_files import TensorFolder, find_model
 
 CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapter_model.safetensors"
 STORED = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.lora_(embedding_)?([AB])(?:\.weight)?)?")

@@ -1,19 +1,26 @@
-"""Stores the tensors of releases by content hash, and opens them only if the hash still holds."""
+"""Stores the tensors of releases by content hash, opens them if it holds, and exports them."""
 
+import json
+import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from reef_jax.core import hosts
 from reef_jax.core.errors import UserError
-from reef_jax.core.releases import BaseModel, ReleaseWeights
+from reef_jax.core.releases import BaseModel, Lora, Release, ReleaseWeights
 from reef_jax.core.text_files import remove_folder
-from reef_jax.model.hub import find_model
 from reef_jax.model.tensor_files import (
+    SETTINGS_FILES,
     NamedTensors,
     TensorFolder,
+    find_model,
     hash_when_written,
     is_whole,
+    save_file,
     write_tensors,
 )
 
@@ -69,3 +76,79 @@ def _verified(tensors: TensorFolder, content_hash: str) -> TensorFolder:
             f"{content_hash[:12]}). They were changed or damaged; restore them from a copy."
         )
     return tensors
+
+
+def export_release(root: Path, release: Release, out: str, *, adapter: bool, dtype: str) -> None:
+    """`out` appears only when it is whole, and nothing is overwritten."""
+    target, weights = Path(out).expanduser().resolve(), release.weights
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{out} already exists and is not an empty folder. Choose another.")
+    if adapter and not weights.lora:
+        raise UserError("This run trained all parameters, so it has no adapter. Omit --adapter.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+        staging = Path(scratch, "export")
+        staging.mkdir()
+        if adapter and weights.lora and weights.tensors_hash:
+            stored = open_stored(root, weights.tensors_hash)
+            _write_adapter(staging, weights.base, stored, weights.lora, dtype)
+        else:
+            model, extra = open_release(root, weights)
+            tensors = _merged(model, extra, weights.lora) if extra and weights.lora else model
+            settings = find_model(weights.base.name, weights.base.revision, weights=False).path
+            _write_model(staging, settings, tensors, dtype)
+        staging.replace(target)
+
+
+def _merged(base: TensorFolder, adapter: TensorFolder, lora: Lora) -> NamedTensors:
+    for name, tensor in base:
+        down, up = (name.removesuffix("weight") + f"lora_{part}.weight" for part in "AB")
+        if down in adapter.shapes:
+            change = adapter.read(up) @ adapter.read(down) * (lora.alpha / lora.rank)
+            tensor = tensor.astype(np.float32) + change
+        yield name, tensor
+
+
+def _write_model(out: Path, base_folder: Path, tensors: NamedTensors, dtype: str) -> None:
+    write_tensors(out, ((name, tensor.astype(dtype)) for name, tensor in tensors))
+    _copy_settings(base_folder, out)
+    config = json.loads((out / "config.json").read_bytes())
+    # transformers 4 and 5 read different keys, and each silently defaults what it does not find.
+    rope = {"rope_type": "default", "rope_theta": config.get("rope_theta", 10_000.0)}
+    rope.update(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    config.update(
+        rope_parameters=rope,
+        rope_theta=rope["rope_theta"],
+        rope_scaling=None if rope["rope_type"] == "default" else scaling,
+        dtype=dtype,
+        torch_dtype=dtype,
+    )
+    (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _write_adapter(
+    out: Path, base: BaseModel, adapter: NamedTensors, lora: Lora, dtype: str
+) -> None:
+    renamed = ((f"base_model.model.{name}", tensor.astype(dtype)) for name, tensor in adapter)
+    save_file(out / "adapter_model.safetensors", renamed)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": 0.0,
+        "target_modules": list(lora.targets),
+        "bias": "none",
+        "inference_mode": True,
+    }
+    (out / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _copy_settings(source: Path, out: Path) -> None:
+    for pattern in SETTINGS_FILES:
+        for path in source.glob(pattern):
+            if path.is_file():
+                shutil.copyfile(path, out / path.name)

@@ -15,9 +15,9 @@ from reef_jax.core.errors import UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.core.reply_format import with_calls_as_text
 from reef_jax.recipes import stored_changes
+from reef_jax.store.metrics import read_rollouts, rollout_files
 from reef_jax.store.records import DAY, Records
 from reef_jax.store.releases import ReleaseHistory
-from reef_jax.store.rollouts import read_rollouts, rollout_files
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import diff, export_tree, open_tree
 
@@ -158,7 +158,7 @@ def export(options: argparse.Namespace) -> None:
     if options.harness or stored_changes(run) == "files":
         export_tree(options.out, open_tree(run.files, release.files))
     else:
-        from reef_jax.checkpoints.export import export_release
+        from reef_jax.checkpoints.release_tensors import export_release
 
         out, adapter, dtype = options.out, options.adapter, options.dtype
         export_release(run.weights, release, out, adapter=adapter, dtype=dtype)

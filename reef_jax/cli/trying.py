@@ -17,6 +17,7 @@ from reef_jax.cli.arguments import (
     printable,
 )
 from reef_jax.core import plugins
+from reef_jax.core.chat import conversation
 from reef_jax.core.config import load_config, with_overrides
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Message, Request, Stream, Task, sampling_settings
@@ -29,7 +30,6 @@ from reef_jax.store.run_directory import RunDirectory
 from reef_jax.tasks.cells import plain_name
 from reef_jax.tasks.columns import Columns, cell_text
 from reef_jax.tasks.math_answers import extract_answer
-from reef_jax.tasks.prompts import conversation
 from reef_jax.tasks.rewards import load_reward
 from reef_jax.tasks.sources import Source, read_tasks
 

@@ -13,9 +13,9 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from reef_jax.core.buckets import bucket, round_up
 from reef_jax.core.records import Sample
 from reef_jax.model.attention import Layout
+from reef_jax.model.sharding import bucket, round_up
 
 SMALLEST_SPAN = 128
 

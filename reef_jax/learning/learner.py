@@ -32,8 +32,7 @@ from reef_jax.learning.losses import (
 )
 from reef_jax.model.cpu import compiler_options, cpu_heap
 from reef_jax.model.decoder import Policy, Weights, in_compute_type
-from reef_jax.model.runtime import Issue, issue_here
-from reef_jax.model.sharding import place, sharding_for, shards
+from reef_jax.model.sharding import Issue, issue_here, place, sharding_for, shards
 
 # (parameters, frozen weights, microbatch) -> (its share of the loss, statistics to add up)
 Loss = Callable[[Weights, Weights, Any], tuple[jax.Array, dict[str, jax.Array]]]

@@ -24,8 +24,7 @@ from reef_jax.learning.learner import (
 from reef_jax.learning.losses import PerToken
 from reef_jax.model.attention import row_attention
 from reef_jax.model.decoder import HEAD, Policy, Weights
-from reef_jax.model.runtime import Issue, issue_here
-from reef_jax.model.sharding import fetch, place, sharding_for
+from reef_jax.model.sharding import Issue, fetch, issue_here, place, sharding_for
 from reef_jax.model.weights import new_adapter
 
 WEIGHT, BIAS = "score.weight", "score.bias"

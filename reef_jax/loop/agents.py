@@ -13,9 +13,9 @@ from reef_jax.core.endpoint import ChatRequest, Endpoint
 from reef_jax.core.errors import UserError
 from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.core.releases import BaseModel
-from reef_jax.loop.loop import recipe_code
 from reef_jax.loop.search import SearchParts
 from reef_jax.recipes import checked_recipe, stored_changes
+from reef_jax.recipes.base import recipe_code
 from reef_jax.recipes.harness.step import SearchTasks
 from reef_jax.rollouts.agent import ToolAgent
 from reef_jax.rollouts.environments import Environment
@@ -23,7 +23,7 @@ from reef_jax.rollouts.harness import Harness, load_harness, read_harness
 from reef_jax.rollouts.outside import OutsideAgent
 from reef_jax.rollouts.rollout import Runner
 from reef_jax.rollouts.tools import runs_code, users_tools
-from reef_jax.sandbox.processes import Sandbox
+from reef_jax.sandbox import Sandbox
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import open_tree
 from reef_jax.tasks.splits import Splits, eval_names, fingerprint, set_aside, splits_of_run

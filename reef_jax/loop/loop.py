@@ -15,14 +15,12 @@ from typing import Any, NamedTuple, Protocol
 
 from ml_collections import ConfigDict
 
-from reef_jax.core import hosts, plugins
+from reef_jax.core import hosts
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Metrics
 from reef_jax.core.releases import DEFAULT_SCENARIO
-from reef_jax.recipes.harness.patches import UnusableError
-from reef_jax.store.metrics import MetricsLog, read_metrics
-from reef_jax.store.rollouts import rollout_files, write_rollouts
+from reef_jax.store.metrics import MetricsLog, read_metrics, rollout_files, write_rollouts
 from reef_jax.store.run_directory import RunDirectory
 
 logger = logging.getLogger(__name__)
@@ -122,10 +120,3 @@ class Loop:
 
 def _scenario(labels: Mapping[str, Any]) -> str:
     return labels.get("scenario", DEFAULT_SCENARIO)
-
-
-def recipe_code(config: ConfigDict) -> contextlib.AbstractContextManager[None]:
-    """Around a call of a recipe. A fault in a user's is given with its file and its line."""
-    if ":" not in config.recipe:
-        return contextlib.nullcontext()
-    return plugins.blamed(f"recipe={config.recipe}", passing=(UserError, RunError, UnusableError))

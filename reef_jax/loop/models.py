@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from reef_jax.checkpoints.release_tensors import open_release
-from reef_jax.core.chat import Chat
+from reef_jax.core.chat import Chat, render_prompts
 from reef_jax.core.config_checks import check_config
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Prompt, Task, sampling_settings
@@ -22,15 +22,13 @@ from reef_jax.learning.learner import Learner
 from reef_jax.model import weights as model_weights
 from reef_jax.model.architecture import Architecture, read_architecture
 from reef_jax.model.decoder import DecoderSettings, Policy, Weights, in_compute_type
-from reef_jax.model.hub import ModelFolder, find_model
-from reef_jax.model.runtime import Issue, issue_here, prepare_runtime
-from reef_jax.model.sharding import make_mesh
-from reef_jax.model.tensor_files import TensorFolder
+from reef_jax.model.runtime import prepare_runtime
+from reef_jax.model.sharding import Issue, issue_here, make_mesh
+from reef_jax.model.tensor_files import ModelFolder, TensorFolder, find_model
 from reef_jax.sampling.engine import Conversations, Engine, HeldWeights
 from reef_jax.sampling.local_endpoint import LocalEndpoint
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.store.run_directory import RunDirectory
-from reef_jax.tasks.prompts import render_prompts
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from reef_jax.learning.scorer import LocalScorer
 from reef_jax.loop import models
 from reef_jax.loop.agents import checked_harness
 from reef_jax.model.decoder import Weights
-from reef_jax.model.runtime import Issue, issue_here
+from reef_jax.model.sharding import Issue, issue_here
 from reef_jax.model.weights import new_adapter
 from reef_jax.rollouts.environments import Environment
 from reef_jax.rollouts.evaluation import Evaluator

@@ -15,9 +15,10 @@ from reef_jax.core.endpoint import Endpoint, Json
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.releases import ReleaseWeights
 from reef_jax.loop.agents import SearchPlan, checked_harness, open_agent, released_files
-from reef_jax.loop.loop import Loop, recipe_code
+from reef_jax.loop.loop import Loop
 from reef_jax.loop.search import Search
 from reef_jax.recipes import checked_recipe, find_recipe
+from reef_jax.recipes.base import recipe_code
 from reef_jax.rollouts.environments import Environment
 from reef_jax.rollouts.evaluation import Evaluator, evaluate_side, examine
 from reef_jax.rollouts.harness import Harness

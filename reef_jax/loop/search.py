@@ -20,8 +20,8 @@ from reef_jax.core.errors import RunError
 from reef_jax.core.records import Task, Trajectory
 from reef_jax.core.releases import Release
 from reef_jax.judging.gate import Gate
-from reef_jax.loop.loop import Loop, Report, recipe_code
-from reef_jax.recipes.base import HarnessRecipe
+from reef_jax.loop.loop import Loop, Report
+from reef_jax.recipes.base import HarnessRecipe, recipe_code
 from reef_jax.recipes.harness.patches import Admission, UnusableError
 from reef_jax.recipes.harness.proposer import Proposer
 from reef_jax.recipes.harness.step import Proposal, SearchTasks, Step
@@ -29,8 +29,8 @@ from reef_jax.rollouts.evaluation import compare_sides, examine, quoted_tasks
 from reef_jax.rollouts.harness import kind_of, read_harness
 from reef_jax.rollouts.rollout import Runner, Tree, reward_parts
 from reef_jax.store.files import read_json, write_json
+from reef_jax.store.metrics import rollout_row
 from reef_jax.store.releases import ReleaseHistory, folder_name
-from reef_jax.store.rollouts import rollout_row
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import changed_paths, diff, open_tree, tree_id
 

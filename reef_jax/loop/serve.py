@@ -146,7 +146,9 @@ class Worker:
         self._pause = IDLE_SECONDS
         self._wake, self._stop = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._work, name="learner", daemon=True)
+        self._has_started = threading.Event()
         self._thread.start()
+        self._has_started.wait()  # From here on it is the thread that keeps step with other hosts.
 
     def notify(self) -> None:
         """A record has been stored."""
@@ -160,6 +162,7 @@ class Worker:
 
     def _work(self) -> None:
         with hosts.keeping_step():
+            self._has_started.set()
             outcomes: list[bool | None] = [True]
             while names := self._next_round(outcomes):
                 outcomes = [self._try(name) for name in names if self.stage]

@@ -28,13 +28,13 @@ from reef_jax.judging.gate import Decision, Gate, TaskScores
 from reef_jax.learning.learner import TrainState
 from reef_jax.learning.losses import load_loss
 from reef_jax.learning.scorer import Drift
-from reef_jax.loop.loop import Loop, Report, recipe_code
+from reef_jax.loop.loop import Loop, Report
 from reef_jax.loop.models import make_learner
 from reef_jax.loop.parts import Parts
 from reef_jax.loop.publishing import Publisher
 from reef_jax.model.decoder import Weights
 from reef_jax.model.weights import adapter_names
-from reef_jax.recipes.base import NO_GATE, ServedRecipe
+from reef_jax.recipes.base import NO_GATE, ServedRecipe, recipe_code
 from reef_jax.rollouts.evaluation import evaluation_settings
 from reef_jax.rollouts.harness import read_harness
 from reef_jax.rollouts.rollout import Rollouts

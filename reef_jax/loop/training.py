@@ -18,16 +18,16 @@ from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError
 from reef_jax.core.records import Group, Metrics, Sample
 from reef_jax.learning.learner import Learner, TrainState
-from reef_jax.loop.loop import Loop, Report, recipe_code
+from reef_jax.loop.loop import Loop, Report
 from reef_jax.loop.models import make_learner
 from reef_jax.loop.parts import Parts
 from reef_jax.loop.publishing import Publisher
 from reef_jax.model.weights import hash_in_memory
-from reef_jax.recipes.base import Batch, Memory, WeightRecipe
+from reef_jax.recipes.base import Batch, Memory, WeightRecipe, recipe_code
 from reef_jax.rollouts.evaluation import Evaluation, Evaluator, compare_sets
 from reef_jax.rollouts.rollout import describe
 from reef_jax.store.files import exists, read_json, write_json
-from reef_jax.store.rollouts import rollout_row
+from reef_jax.store.metrics import rollout_row
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.tasks.splits import eval_names, set_label
 

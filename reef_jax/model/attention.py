@@ -15,9 +15,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from reef_jax.core.buckets import round_up
 from reef_jax.model.cpu import matmul_precision
-from reef_jax.model.sharding import sharding_for
+from reef_jax.model.sharding import round_up, sharding_for
 
 if TYPE_CHECKING:
     from reef_jax.model.decoder import DecoderSettings

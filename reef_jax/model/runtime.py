@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from reef_jax.core import hosts, preemption
-from reef_jax.core.buckets import bucket
 from reef_jax.core.errors import UserError
 from reef_jax.model.cpu import cpu_heap, share_compiles_between_hosts
-
-# Calls a jitted function with its arguments. A server's hands the call to its one device thread.
-Issue = Callable[..., Any]
+from reef_jax.model.sharding import bucket
 
 SILENCE_SECONDS = 60  # After this, JAX ends all processes, even if they are stuck in a collective.
 SMALLEST_MESSAGE = 1 << 12
-
-
-def issue_here(program: Callable[..., Any], *arguments: Any) -> Any:
-    return program(*arguments)
 
 
 def prepare_runtime(shared_cache: str | None = None) -> None:

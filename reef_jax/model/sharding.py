@@ -1,7 +1,7 @@
-"""A data x FSDP x tensor mesh, and the one table that says how every array lies on it."""
+"""How arrays are shaped and placed: a few sizes, a data x FSDP x tensor mesh, and its one table."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,18 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from reef_jax.core.errors import UserError
 from reef_jax.model.architecture import Architecture
+
+
+def bucket(size: int, *, smallest: int = 1, per_doubling: int = 2) -> int:
+    """The first bucket that holds `size`: 1, 2, 3, 4, 6, 8, 12, 16, ... with two per doubling."""
+    size = max(size, smallest)
+    power_below = 1 << (size.bit_length() - 1)
+    return round_up(size, max(1, power_below // per_doubling))
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
 
 Axes = tuple[str | None, ...]
 
@@ -99,3 +111,11 @@ def _replicated(everywhere: Sharding, array: jax.Array, index: jax.Array | None)
 
 def fetch(array: jax.Array) -> np.ndarray:
     return np.asarray(replicated(array))
+
+
+# Calls a jitted function with its arguments. A server's hands the call to its one device thread.
+Issue = Callable[..., Any]
+
+
+def issue_here(program: Callable[..., Any], *arguments: Any) -> Any:
+    return program(*arguments)

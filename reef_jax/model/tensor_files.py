@@ -1,4 +1,4 @@
-"""Folders of safetensors files, in Hugging Face's names and layout, read one tensor at a time.
+"""Finds a model's folder, on disk or on the hub, and reads and writes its safetensors files.
 
 A folder may be at a URL. Several hosts write one together, each its own files, and its hash is then
 one that they can also check together: that is format version 2, which its index states.
@@ -8,10 +8,11 @@ import contextlib
 import hashlib
 import json
 import math
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  Lets NumPy, and so safetensors, read bfloat16.
 import numpy as np
@@ -21,6 +22,51 @@ import safetensors.numpy
 from reef_jax.core import hosts
 from reef_jax.core.errors import UserError
 from reef_jax.core.text_files import sync, write_whole
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+SETTINGS_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+
+
+class ModelFolder(NamedTuple):
+    path: Path
+    name: str  # The hub id, or the absolute path.
+    revision: str | None
+
+
+def find_model(
+    name: str, revision: str | None = None, *, weights: bool = True, also: Sequence[str] = ()
+) -> ModelFolder:
+    """Without `weights` only the small files are fetched, so a refusal costs no long download."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return ModelFolder(path.resolve(), str(path.resolve()), None)
+    if not HUB_ID.fullmatch(name):
+        raise UserError(f"The model {name!r} is not a folder, nor a hub id such as owner/model.")
+    import huggingface_hub
+
+    patterns = [*SETTINGS_FILES, *WEIGHT_FILES * weights, *also]
+    try:
+        folder = Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
+        )
+    except Exception as error:  # The hub's, the HTTP client's and the file system's types.
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"The model {name} is not a folder here, and the Hugging Face hub did not supply it "
+            f"({type(error).__name__}: {cause}). Check the name; a gated model needs HF_TOKEN."
+        ) from error
+    return ModelFolder(folder, name, folder.name)
+
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 FILE_BYTES = 2 << 30

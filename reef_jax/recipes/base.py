@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -11,7 +12,7 @@ from reef_jax.core import hosts, plugins
 from reef_jax.core.config import with_defaults
 from reef_jax.core.config_checks import FILE_KINDS, check_update
 from reef_jax.core.endpoint import Json, Scorer
-from reef_jax.core.errors import UserError
+from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import (
     Group,
     Metrics,
@@ -21,6 +22,7 @@ from reef_jax.core.records import (
     sampling_settings,
     shuffled_slice,
 )
+from reef_jax.recipes.harness.patches import UnusableError
 from reef_jax.rollouts.rollout import Rollouts, needs_engine
 from reef_jax.store.records import Record, Records, Status
 
@@ -293,3 +295,10 @@ class HarnessRecipe(Recipe):
             ),
         )
         cls.check(config)
+
+
+def recipe_code(config: ConfigDict) -> contextlib.AbstractContextManager[None]:
+    """Around a call of a recipe. A fault in a user's is given with its file and its line."""
+    if ":" not in config.recipe:
+        return contextlib.nullcontext()
+    return plugins.blamed(f"recipe={config.recipe}", passing=(UserError, RunError, UnusableError))

@@ -10,7 +10,6 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -28,7 +27,7 @@ from reef_jax.rollouts import own_loop
 from reef_jax.rollouts.episodes import Ending, Episode, Log, Verifier
 from reef_jax.rollouts.harness import Harness, Preferences
 from reef_jax.rollouts.tools import Tool, Toolbox, run_call, users_tools
-from reef_jax.sandbox.processes import Sandbox
+from reef_jax.sandbox import Sandbox
 
 FENCE = re.compile(r"^```(python|py|sh|bash|shell)[ \t]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FENCED = {"python": "python", "shell": "sh"}
@@ -248,25 +247,3 @@ def _warn_once(ending: Ending) -> None:
     cause = "\n".join(ending.errors.strip().splitlines()[-2:])
     if _first_crashes.setdefault(cause, ending) is ending:  # One step, so threads cannot race.
         logger.warning("The harness's loop.py crashed, so its episode has no answer:\n%s", cause)
-
-
-@dataclass(frozen=True)
-class Replied:
-    """An agent whose one reply was sampled beforehand, in a batch with those of others."""
-
-    reply: ChatReply
-    system_prompt: str
-    harness: Harness = field(default_factory=Harness)
-
-    def run(
-        self,
-        messages: Sequence[Message],
-        workspace: Path,
-        *,
-        seed: int,
-        log: Log,
-        verifier: Verifier | None = None,
-    ) -> Episode:
-        reply, opening = self.reply, with_system_prompt(messages, self.system_prompt)
-        reason: Any = "length" if reply.finish_reason == "length" else "answer"
-        return Episode(reply.text, reason, [reply.message()], [reply], opening=opening)

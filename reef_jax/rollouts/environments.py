@@ -17,13 +17,13 @@ from typing import Any, Self
 
 from ml_collections import ConfigDict
 
+from reef_jax import sandbox
 from reef_jax.core import plugins, preemption
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.plugins import Caller
 from reef_jax.core.records import Checked, Message, Outcome, Task
 from reef_jax.rollouts.episodes import ANSWERED, Episode, Verifier
-from reef_jax.sandbox import bubblewrap
-from reef_jax.sandbox.processes import Sandbox
+from reef_jax.sandbox import Sandbox
 from reef_jax.tasks.rewards import Reward, checked_score, load_reward
 
 Grade = Callable[[Task, Episode, Path], tuple[float | None, str]]  # A score, and its feedback.
@@ -267,7 +267,7 @@ class Environment:
         # It passes only by reaching its end, and -I keeps the agent's files from being imported.
         proof = secrets.token_hex()
         program = f"exec({checker!r}, {{'answer': {answer!r}}})\nprint({proof!r})"
-        argv = [str(bubblewrap.interpreter()), "-I", "-"]
+        argv = [str(sandbox.interpreter()), "-I", "-"]
         outcome = Sandbox(self.config.sandbox).run(argv, workspace, stdin=program)
         if proof in outcome.output:
             return 1.0, "Right."

@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from reef_jax.core.endpoint import ChatReply, Json
 from reef_jax.core.errors import UserError
-from reef_jax.core.records import Checked, Message
+from reef_jax.core.records import Checked, Message, with_system_prompt
 from reef_jax.core.text_files import read_json_objects
 from reef_jax.rollouts.harness import Harness
 
@@ -119,3 +119,25 @@ def read_log(path: str) -> Iterator[Logged]:
             ended, messages = Logged(messages, event["end_reason"], None, has_own_loop), []
     if ended:
         yield ended
+
+
+@dataclass(frozen=True)
+class Replied:
+    """An agent whose one reply was sampled beforehand, in a batch with those of others."""
+
+    reply: ChatReply
+    system_prompt: str
+    harness = Harness()
+
+    def run(
+        self,
+        messages: Sequence[Message],
+        workspace: Path,
+        *,
+        seed: int,
+        log: Log,
+        verifier: Verifier | None = None,
+    ) -> Episode:
+        reply, opening = self.reply, with_system_prompt(messages, self.system_prompt)
+        reason: Any = "length" if reply.finish_reason == "length" else "answer"
+        return Episode(reply.text, reason, [reply.message()], [reply], opening=opening)

@@ -14,7 +14,7 @@ from reef_jax.core.http_endpoint import read_key
 from reef_jax.core.records import Message
 from reef_jax.rollouts.episodes import EndReason, Episode, Log, Verifier
 from reef_jax.rollouts.harness import Harness
-from reef_jax.sandbox.processes import Sandbox, scratch_folder
+from reef_jax.sandbox import Sandbox, scratch_folder
 from reef_jax.store.trees import write_folder
 
 PLACEHOLDER = re.compile(r"\{(prompt|root|url|model|key)\}")

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import pydantic
 
+from reef_jax import sandbox as bubblewrap
 from reef_jax.core.errors import EndpointError, UserError
 from reef_jax.core.reply_format import tool_call
 from reef_jax.rollouts.episodes import Ending
-from reef_jax.sandbox import bubblewrap
-from reef_jax.sandbox.processes import Finished, Sandbox, scratch_folder
+from reef_jax.sandbox import Finished, Sandbox, scratch_folder
 
 if TYPE_CHECKING:
     from reef_jax.rollouts.agent import Transcript

@@ -36,12 +36,12 @@ from reef_jax.core.records import (
 )
 from reef_jax.core.reply_format import ReplyFormat, as_reply
 from reef_jax.judging.gate import MOST_DROPPED
-from reef_jax.rollouts.agent import Replied, ToolAgent
+from reef_jax.rollouts.agent import ToolAgent
 from reef_jax.rollouts.environments import Environment, ScorerError, starting_files
-from reef_jax.rollouts.episodes import ANSWERED, Agent, Episode, Log, ignore
+from reef_jax.rollouts.episodes import ANSWERED, Agent, Episode, Log, Replied, ignore
 from reef_jax.rollouts.harness import Harness, read_harness
 from reef_jax.rollouts.outside import OutsideAgent
-from reef_jax.sandbox.processes import Sandbox, scratch_folder
+from reef_jax.sandbox import Sandbox, scratch_folder
 from reef_jax.store.trees import write_folder
 
 if TYPE_CHECKING:
@@ -72,8 +72,9 @@ def rollout(
         if not workspace and (task.columns.get("checker") or not isinstance(agent, Replied)):
             write_folder(workspace := stack.enter_context(scratch_folder()), starting_files(task))
         workspace, instance = workspace or Path(), stack.enter_context(env.start(task))
-        *messages, asked = instance.reset()
-        messages.append({**asked, "content": agent.harness.expand(asked["content"])})
+        asked = (messages := instance.reset())[-1]
+        if agent.harness.files:
+            messages[-1] = {**asked, "content": agent.harness.expand(asked["content"])}
         given = len(messages)
         while True:
             turn_seed = seed + len(replies)
@@ -292,11 +293,9 @@ class Rollouts:
             )
 
         def some(share: Sequence[tuple[Prompt, ChatReply]]) -> list[Trajectory]:
-            has_checker = any(prompt.task.columns.get("checker") for prompt, _ in share)
-            workers = max(
-                env.reward.workers if env.reward else 1,
-                has_checker * Sandbox(self.config.sandbox).workers,
-            )
+            workers = env.reward.workers if env.reward else 1
+            if any(prompt.task.columns.get("checker") for prompt, _ in share):
+                workers = Sandbox(self.config.sandbox).workers
             return list(map(one, share) if workers == 1 else in_parallel(one, share, workers))
 
         return [

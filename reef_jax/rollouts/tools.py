@@ -23,8 +23,7 @@ from reef_jax.core.plugins import Caller
 from reef_jax.core.reply_format import arguments_of
 from reef_jax.rollouts.episodes import Ending, Verifier
 from reef_jax.rollouts.harness import Extension, Harness
-from reef_jax.sandbox.bubblewrap import WORKSPACE
-from reef_jax.sandbox.processes import Finished, Sandbox
+from reef_jax.sandbox import WORKSPACE, Finished, Sandbox
 
 PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),

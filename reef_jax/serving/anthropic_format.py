@@ -8,8 +8,8 @@ from pydantic import Field
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json
 from reef_jax.core.errors import UserError
 from reef_jax.core.reply_format import arguments_of, tool_call
-from reef_jax.serving.bodies import MAX_MESSAGES, ProviderBody, checked
 from reef_jax.serving.openai_format import Stops, Temperature, TopP, event
+from reef_jax.serving.service import MAX_MESSAGES, ProviderBody, checked
 
 
 class Text(ProviderBody):

@@ -16,9 +16,15 @@ from reef_jax.core.endpoint import ChatReply, Delta, Json
 from reef_jax.core.errors import LimitError, RunError
 from reef_jax.core.http_endpoint import RECEIPT_HEADER, RELEASE_HEADER
 from reef_jax.serving.anthropic_format import AnthropicChat
-from reef_jax.serving.bodies import failure_of, read_json
 from reef_jax.serving.openai_format import OpenAiChat
-from reef_jax.serving.service import Service, header, scenario_name, service_of
+from reef_jax.serving.service import (
+    Service,
+    failure_of,
+    header,
+    read_json,
+    scenario_name,
+    service_of,
+)
 from reef_jax.store.records import Status
 
 KEEP_ALIVE_SECONDS = 10.0

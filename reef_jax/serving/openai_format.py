@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json
-from reef_jax.serving.bodies import MAX_MESSAGES, ProviderBody, checked
+from reef_jax.serving.service import MAX_MESSAGES, ProviderBody, checked
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Stops = Annotated[list[Stop], Field(max_length=16)]

@@ -14,8 +14,16 @@ from starlette.responses import JSONResponse, Response
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import ConflictError, NotFoundError
 from reef_jax.core.releases import Release, content_id
-from reef_jax.serving.bodies import Body, JsonBody, checked
-from reef_jax.serving.service import RELEASE_HEADERS, Service, header, scenario_name, service_of
+from reef_jax.serving.service import (
+    RELEASE_HEADERS,
+    Body,
+    JsonBody,
+    Service,
+    checked,
+    header,
+    scenario_name,
+    service_of,
+)
 from reef_jax.store.records import Record, Status
 from reef_jax.store.scenarios import Scenario
 from reef_jax.store.trees import open_tree

@@ -20,8 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.http_endpoint import is_loopback
 from reef_jax.serving import chats, routes
-from reef_jax.serving.bodies import Failure, failure_of
-from reef_jax.serving.service import Service
+from reef_jax.serving.service import Failure, Service, failure_of
 from reef_jax.store.records import DAY
 
 TOKEN_VARIABLE = "REEF_TOKEN"

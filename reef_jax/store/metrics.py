@@ -1,10 +1,11 @@
-"""Writes each step's metrics to `metrics.jsonl`, and curves, text and pictures to TensorBoard."""
+"""What a run logs at each step: `metrics.jsonl`, TensorBoard, and conversations in `rollouts/`."""
 
 import io
 import json
 import logging
 import math
 import os
+import re
 import textwrap
 import time
 import uuid
@@ -15,6 +16,12 @@ from typing import Any
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
+
+from reef_jax.core.endpoint import Json
+from reef_jax.core.errors import UserError
+from reef_jax.core.records import Trajectory
+from reef_jax.core.text_files import children
+from reef_jax.store.files import FORMAT_VERSION, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -114,3 +121,38 @@ def _whole_lines(path: Path, lines: Iterable[bytes]) -> Iterator[tuple[bytes, di
             if line.strip():
                 logger.warning("%s, line %d is damaged, and is passed over.", path, number)
         yield line, metrics
+
+
+def rollout_row(group: int, trajectory: Trajectory, advantage: float | None = None) -> Json:
+    return {
+        "group": group,
+        "messages": list(trajectory.messages),
+        "reward": trajectory.reward,
+        "rewards": dict(trajectory.rewards),
+        "advantage": advantage,
+        "finish_reason": trajectory.finish_reason,
+        "feedback": trajectory.feedback,
+    }
+
+
+def write_rollouts(folder: Path, step: int, rows: Iterable[Json]) -> None:
+    stamp = {"format_version": FORMAT_VERSION, "step": step}
+    if text := "".join(json.dumps(stamp | row, default=str) + "\n" for row in rows):
+        write_text(folder / f"step-{step:06d}.jsonl", text)
+
+
+def rollout_files(folder: Path) -> dict[int, Path]:
+    """By step, in order."""
+    named = ((re.fullmatch(r"step-(\d+)\.jsonl", path.name), path) for path in children(folder))
+    return dict(sorted((int(found[1]), path) for found, path in named if found))
+
+
+def read_rollouts(path: Path) -> list[Json]:
+    try:
+        rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+        versions = [row.pop("format_version") for row in rows]
+    except (KeyError, ValueError) as error:
+        raise UserError(f"{path} is damaged: {error}.") from error
+    if max(versions, default=0) > FORMAT_VERSION:
+        raise UserError(f"{path} has format version {max(versions)}. Upgrade reef_jax.")
+    return rows

@@ -1,4 +1,8 @@
-"""A run directory: who may write to it, and whether a config may resume it."""
+"""A run directory, on disk or at a URL: who may write to it, and whether a config may resume it.
+
+At a URL, the files that need a real disk (SQLite, and the logs that are appended to) are written on
+process 0's disk and copied there. All other files go straight to the URL.
+"""
 
 import contextlib
 import hashlib
@@ -7,7 +11,10 @@ import json
 import logging
 import os
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+import sqlite3
+import threading
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +26,73 @@ from reef_jax.core import hosts, plugins
 from reef_jax.core.config import differences, with_overrides
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
+from reef_jax.core.text_files import children, write_whole
 from reef_jax.store.files import exists, read_json, write_json, write_text
 from reef_jax.store.releases import FIRST_MANIFEST, ReleaseHistory, read_release, scenario_names
-from reef_jax.store.spool import Spool
+
+OWNER = "owner.txt"  # Names the host that wrote last, which alone may be ahead of the URL.
+RECORDS = "records.sqlite"
+SPOOLED = (RECORDS, "metrics.jsonl", "tensorboard")
+
+
+class Spool:
+    """Those files of a run at a URL that are written on a disk first."""
+
+    def __init__(self, url: str, remote: epath.Path) -> None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self.local = cache / "reef_jax" / "runs" / hashlib.sha256(url.encode()).hexdigest()[:16]
+        self._remote, self._lock = remote, threading.Lock()
+        self._pushed: dict[str, tuple[int, int]] = {}
+
+    def pull(self, *, to_write: bool = False) -> None:
+        with self._reporting("read"):
+            here, there = self.local / OWNER, self._remote / OWNER
+            if here.exists() and there.exists() and here.read_text() == there.read_text():
+                return
+            for path in (
+                *self.local.glob(f"{RECORDS}-*"),
+                *map(self.local.joinpath, _names(self.local)),
+            ):
+                path.unlink()
+            for name in _names(self._remote):
+                write_whole(self.local / name, (self._remote / name).read_bytes())
+                (self.local / name).chmod(0o600)
+            if to_write:
+                write_whole(here, uuid.uuid4().hex.encode())
+                write_whole(there, here.read_bytes())
+
+    def push(self) -> None:
+        with self._lock, self._reporting("write"):
+            for name in _names(self.local):
+                status = (self.local / name).stat()
+                stamp = status.st_mtime_ns, status.st_size
+                if name == RECORDS:
+                    self._push_records()
+                elif self._pushed.get(name) != stamp:
+                    write_whole(self._remote / name, (self.local / name).read_bytes())
+                self._pushed[name] = stamp
+
+    def _push_records(self) -> None:
+        """Their newest commits are in their log, and they may be in use."""
+        with contextlib.closing(sqlite3.connect(self.local / RECORDS)) as live:
+            write_whole(self._remote / RECORDS, live.serialize(), is_private=True)
+
+    @contextlib.contextmanager
+    def _reporting(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # The bucket's client has types of its own.
+            raise RunError(f"Cannot {verb} {self._remote}: {error}") from error
+
+
+def _names(root: Any, names: Iterable[str] = SPOOLED) -> Iterator[str]:
+    for name in names:
+        if (root / name).is_dir():
+            inside = (each.name for each in children(root / name) if each.name[0] != ".")
+            yield from _names(root, [f"{name}/{each}" for each in inside])
+        elif (root / name).exists():
+            yield name
+
 
 logger = logging.getLogger(__name__)
 

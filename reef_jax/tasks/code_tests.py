@@ -19,10 +19,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from reef_jax import sandbox as bubblewrap
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Task
-from reef_jax.sandbox import bubblewrap
-from reef_jax.sandbox.processes import Finished, Sandbox, scratch_folder
+from reef_jax.sandbox import Finished, Sandbox, scratch_folder
 from reef_jax.tasks.cells import as_list, named
 
 BLOCK = re.compile(r"^[ \t]*```[\w+-]*[ \t]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)

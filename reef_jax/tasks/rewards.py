@@ -16,7 +16,7 @@ from reef_jax.core.config import with_defaults
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.plugins import Caller
 from reef_jax.core.records import Checked, Task
-from reef_jax.sandbox.processes import Sandbox
+from reef_jax.sandbox import Sandbox
 from reef_jax.tasks import math_answers
 from reef_jax.tasks.code_tests import Tested, check_suites, run_tests, suite_of
 from reef_jax.tasks.symbolic import SymbolicChecker

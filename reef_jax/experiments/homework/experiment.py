@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ from reef_jax.loop.agents import checked_harness
 from reef_jax.loop.serve import running_server
 from reef_jax.recipes import checked_recipe
 from reef_jax.rollouts.agent import ToolAgent
+from reef_jax.rollouts.harness import Harness
 from reef_jax.serving.server import configured_tokens
 from reef_jax.store.files import read_json, write_json, write_text
 from reef_jax.store.metrics import Board
@@ -198,13 +200,23 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     if config.homework.in_file and "read_file" not in config.agent.tools:
         raise UserError("homework.in_file needs read_file in agent.tools.")
     problems, student = load_problems(config), _student(config)
-    harness, token = checked_harness(config), [*configured_tokens(), ""][0]
-    with (
-        running_server(config, directory, {"data.train": fingerprint(problems)}) as url,
-        contextlib.closing(Observer(url, token)) as observer,
-    ):
-        if not hosts.is_leader():
-            return {}  # Once process 0 has closed the server.
+    harness = checked_harness(config)
+    with running_server(config, directory, {"data.train": fingerprint(problems)}) as url:
+        if hosts.is_leader():
+            _tutor(config, directory, url, harness, problems, student)
+    return read_json(directory.summary_file)
+
+
+def _tutor(
+    config: ConfigDict,
+    directory: RunDirectory,
+    url: str,
+    harness: Harness,
+    problems: Sequence[Task],
+    student: Student,
+) -> None:
+    token = [*configured_tokens(), ""][0]
+    with contextlib.closing(Observer(url, token)) as observer:
         board, sessions = Board(directory.tensorboard / "sessions", resume_after=0), []
         agent = ToolAgent(config, HttpEndpoint(url, key=token, timeout=None), harness)
         tutoring = Tutoring(directory, agent, student, observer)
@@ -221,8 +233,7 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
         head = history.find("head")
         moved = audit(directory.weights, history.find("first"), head)
         summary = results.summarise(sessions, config) | {"updates": head.step, "release": head.id}
-        write_json(directory.summary_file, summary := summary | moved.summary())
-    return summary
+        write_json(directory.summary_file, summary | moved.summary())
 
 
 def _student(config: ConfigDict) -> Student:

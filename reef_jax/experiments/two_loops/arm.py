@@ -25,14 +25,14 @@ from reef_jax.core.records import Metrics, Trajectory
 from reef_jax.core.releases import DEFAULT_SCENARIO, Release
 from reef_jax.experiments.two_loops.schedule import rollouts_for_step
 from reef_jax.loop.agents import SearchPlan
-from reef_jax.loop.loop import Loop, Report, recipe_code
+from reef_jax.loop.loop import Loop, Report
 from reef_jax.loop.parts import Parts
 from reef_jax.loop.publishing import Publisher
 from reef_jax.loop.run import drive
 from reef_jax.loop.search import Journal, Search, Searched
 from reef_jax.loop.training import Training
 from reef_jax.model.decoder import Costs, Weights, costs_of
-from reef_jax.recipes.base import Batch
+from reef_jax.recipes.base import Batch, recipe_code
 from reef_jax.rollouts.environments import Environment
 from reef_jax.rollouts.harness import read_harness
 from reef_jax.rollouts.rollout import Job, Runner, Tree

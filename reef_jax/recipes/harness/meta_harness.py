@@ -23,7 +23,7 @@ from reef_jax.recipes.harness.step import Proposal, Step
 from reef_jax.rollouts.harness import CODE_KINDS, kind_of, load_harness
 from reef_jax.rollouts.rollout import Job, Tree
 from reef_jax.rollouts.tools import ToolError, Workspace, first_problem
-from reef_jax.sandbox.processes import scratch_folder
+from reef_jax.sandbox import scratch_folder
 from reef_jax.store.trees import changed_paths, write_folder
 
 

@@ -12,7 +12,7 @@ from reef_jax.core.errors import CredentialError, UserError
 from reef_jax.core.http_endpoint import read_key
 from reef_jax.rollouts.harness import CODE_KINDS, KEY_SHAPES, kind_of, normal_text, read_harness
 from reef_jax.rollouts.rollout import Tree
-from reef_jax.sandbox.processes import Sandbox, scratch_folder
+from reef_jax.sandbox import Sandbox, scratch_folder
 from reef_jax.store.trees import changed_paths
 
 Patch = Mapping[str, str | None]  # A path's whole new text, or None to delete it.

@@ -28,7 +28,7 @@ from reef_jax.rollouts.episodes import Episode
 from reef_jax.rollouts.harness import Skill, kind_of, skill_path, slug, write_skill
 from reef_jax.rollouts.rollout import Job, Tree
 from reef_jax.rollouts.tools import Tool, ToolError
-from reef_jax.sandbox.processes import scratch_folder
+from reef_jax.sandbox import scratch_folder
 from reef_jax.store.trees import write_folder
 
 FOLDER = "harness"

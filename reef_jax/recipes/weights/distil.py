@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from reef_jax.core import hosts
-from reef_jax.core.chat import Chat
+from reef_jax.core.chat import Chat, conversation
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import (
@@ -35,7 +35,6 @@ from reef_jax.rollouts.episodes import Logged, as_line, read_log
 from reef_jax.rollouts.harness import Harness
 from reef_jax.rollouts.rollout import in_parallel, no_room, overflowed, rollout
 from reef_jax.store.files import exists, write_text
-from reef_jax.tasks.prompts import conversation
 
 if TYPE_CHECKING:
     from reef_jax.loop.parts import Parts

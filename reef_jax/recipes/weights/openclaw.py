@@ -29,8 +29,16 @@ from reef_jax.core.errors import ContextError, UserError
 from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.core.records import Message, Metrics, Sample
 from reef_jax.core.reply_format import REASONING_END, arguments_of
-from reef_jax.judging.labels import LabelJudge, load_examples
-from reef_jax.judging.votes import Exchange, Judge, Panel, Verdict, VotingJudge, WithHints
+from reef_jax.judging.judges import (
+    Exchange,
+    Judge,
+    LabelJudge,
+    Panel,
+    Verdict,
+    VotingJudge,
+    WithHints,
+    load_examples,
+)
 from reef_jax.learning.advantages import select_topk, token_advantages
 from reef_jax.recipes.base import ServedRecipe, Update, WeightRecipe
 from reef_jax.store.records import Record, Records, Status

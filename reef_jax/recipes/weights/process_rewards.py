@@ -21,8 +21,7 @@ from reef_jax.core.endpoint import ChatRequest, Endpoint, Json
 from reef_jax.core.errors import ContextError, RunError, UserError
 from reef_jax.core.plugins import Caller
 from reef_jax.core.records import Group, Metrics, Sample, Task, shuffled_slice
-from reef_jax.judging.labels import Example, LabelJudge, Wording
-from reef_jax.judging.votes import majority_vote, read_vote
+from reef_jax.judging.judges import Example, LabelJudge, Wording, majority_vote, read_vote
 from reef_jax.learning.advantages import (
     Advantage,
     group_advantages,

@@ -28,9 +28,9 @@ from reef_jax.core.records import (
 from reef_jax.learning import advantages
 from reef_jax.recipes.base import Batch, Memory, WeightRecipe, refuse
 from reef_jax.recipes.weights.discover.problem import Attempt, Problem, load_problem
-from reef_jax.rollouts.agent import Replied
+from reef_jax.rollouts.episodes import Replied
 from reef_jax.rollouts.rollout import describe, needs_engine, rollout
-from reef_jax.sandbox.processes import Sandbox
+from reef_jax.sandbox import Sandbox
 from reef_jax.store.files import write_text
 from reef_jax.tasks.math_answers import visible_text
 

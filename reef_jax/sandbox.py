@@ -1,14 +1,18 @@
-"""Runs one command within limits on time, memory, output and processes, and leaves nothing running.
+"""Runs a model's code in an isolated process, within limits.
 
 Resource limits hold for each process alone, and the one on processes does not hold for root. So the
 whole tree is also watched from outside.
 """
 
 import contextlib
+import functools
 import os
 import selectors
+import shutil
 import signal
+import site
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +24,56 @@ import psutil
 from ml_collections import ConfigDict
 
 from reef_jax.core.errors import RunError, UserError
-from reef_jax.sandbox import bubblewrap
+
+WORKSPACE, PACKAGES = "/workspace", "/packages"
+# The system's programs and libraries, for the shell. /usr/local and /usr/src may hold projects.
+SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/bin", "/lib", "/lib64", "/etc/alternatives")
+SCRATCH_BYTES = 64 << 20
+WAY_OUT = "To run a model's code with no isolation at all, set sandbox.isolation=none."
+
+
+def interpreter() -> Path:
+    """The real one, outside any virtual environment."""
+    return Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+
+
+def find_program() -> str:
+    if program := shutil.which("bwrap"):
+        return program
+    raise UserError(f"bubblewrap is not installed: `sudo apt-get install bubblewrap`. {WAY_OUT}")
+
+
+@functools.cache
+def _can_forbid_namespaces(program: str) -> bool:
+    return b"--disable-userns" in subprocess.run([program, "--help"], capture_output=True).stdout
+
+
+def command(
+    workspace: Path, read_only: Sequence[str] = (), allowed_packages: Path | None = None
+) -> list[str]:
+    """All that comes before the program to run."""
+    program, python = find_program(), interpreter()
+    arguments = [program, "--unshare-all", "--unshare-user", "--die-with-parent", "--new-session"]
+    arguments += ["--disable-userns"] * _can_forbid_namespaces(program)
+    arguments += ["--cap-drop", "ALL", "--uid", "1000", "--gid", "1000", "--hostname", "sandbox"]
+    arguments += ["--proc", "/proc", "--dev", "/dev"]
+    for scratch in ("/tmp", "/dev/shm"):
+        arguments += ["--size", str(SCRATCH_BYTES), "--tmpfs", scratch]
+    for path in (*SYSTEM, str(python.parents[1] / "lib"), str(python)):
+        arguments += ["--ro-bind-try", path, path]
+    # The standard library only: an installed package may be the one that holds the answers.
+    for packages in site.getsitepackages([str(python.parents[1])]):
+        if Path(packages).is_dir():
+            arguments += ["--tmpfs", packages, "--remount-ro", packages]
+    arguments += ["--symlink", str(python), "/interpreter/python"]
+    arguments += ["--symlink", str(python), "/interpreter/python3"]
+    if allowed_packages:
+        arguments += ["--ro-bind", str(allowed_packages), PACKAGES]
+    arguments += ["--bind", str(workspace), WORKSPACE, "--chdir", WORKSPACE]
+    for folder in read_only:
+        arguments += ["--ro-bind", str(workspace / folder), f"{WORKSPACE}/{folder}"]
+    return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/", "--"]
+
 
 WATCH_SECONDS = 0.05
 # Its byte on the pipe proves that the sandbox was set up, which no exit code could.
@@ -74,14 +127,12 @@ class Sandbox:
             with scratch_folder() as workspace:
                 outcome = self.python("print('ready')", workspace)
         except RunError as error:
-            raise UserError(f"{error} {bubblewrap.WAY_OUT}") from error
+            raise UserError(f"{error} {WAY_OUT}") from error
         if outcome.output != "ready\n":
             raise UserError(f"Python cannot start within the sandbox's limits: {outcome}.")
 
     def python(self, code: str, workspace: Path, *, seconds: float | None = None) -> Finished:
-        return self.run(
-            [str(bubblewrap.interpreter()), "-"], workspace, stdin=code, seconds=seconds
-        )
+        return self.run([str(interpreter()), "-"], workspace, stdin=code, seconds=seconds)
 
     def run(
         self,
@@ -124,16 +175,16 @@ class Sandbox:
         # Outside a namespace of its own, the limit would count all of the user's processes.
         processes = 2 * settings.processes if self.is_isolated else -1
         numbers = (pipe, settings.memory_mb << 20, settings.file_mb << 20, processes, 0)
-        python = [str(bubblewrap.interpreter()), "-I", "-S", "-c", LAUNCHER, *map(str, numbers)]
+        python = [str(interpreter()), "-I", "-S", "-c", LAUNCHER, *map(str, numbers)]
         return (
-            bubblewrap.command(workspace, self.read_only, self._packages) + python
+            command(workspace, self.read_only, self._packages) + python
             if self.is_isolated
             else python
         )
 
     def _environment(self, workspace: Path) -> dict[str, str]:
-        python = bubblewrap.interpreter()
-        packages = bubblewrap.PACKAGES if self.is_isolated else str(self._packages)
+        python = interpreter()
+        packages = PACKAGES if self.is_isolated else str(self._packages)
         # One thread, since a numerical library's pool would exceed the limit on processes.
         imports = {"PYTHONPATH": packages, "OMP_NUM_THREADS": "1"} if self._packages else {}
         return imports | {
