@@ -94,11 +94,11 @@ def test_the_control_permutes_advantages_inside_each_group(sample_with):
 
 
 def test_each_epoch_takes_every_prompt_once_in_a_new_order():
-    dealt = [
+    taken = [
         prompt for cursor in range(0, 12, 4) for prompt in shuffled_slice(PROMPTS, 0, cursor, 4)
     ]
-    assert set(dealt[:6]) == set(dealt[6:]) == set(PROMPTS)
-    assert dealt[:6] != dealt[6:]
+    assert set(taken[:6]) == set(taken[6:]) == set(PROMPTS)
+    assert taken[:6] != taken[6:]
 
 
 def test_evaluation_reports_pass_at_k_and_the_lenient_score(folder, opened):

@@ -4,8 +4,8 @@ Messages, tools and tool calls have OpenAI's shape, with `content` always text.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, InvalidStateError
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -146,3 +146,14 @@ def then(source: Future[T], convert: Callable[[T], U]) -> Future[U]:
 def query_for(sample: Sample, prompt: tuple[int, ...] = (), ids: np.ndarray | None = None) -> Query:
     """Asks about a sample's reply, after its own prompt or another."""
     return Query(prompt or sample.prompt_ids, sample.token_ids, sample.temperature, ids)
+
+
+def in_parallel(
+    function: Callable[[T], U], items: Iterable[T], workers: int
+) -> Generator[U, None, None]:
+    """In order. Side by side, so that an endpoint batches them; a failure drops the rest."""
+    pool = ThreadPoolExecutor(workers, "parallel")
+    try:
+        yield from pool.map(function, items)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -82,6 +82,7 @@ class Training:
         """Goes on from the last checkpoint, if there is one. It must be closed."""
         config, policy = parts.config, parts.model.policy
         self.config, self.run, self.recipe, self._evaluator = config, run, recipe, evaluator
+        self._env = parts.env
         self._frozen = {
             name: (each.weights, hash_in_memory(each.weights))
             for name, each in parts.frozen.items()
@@ -123,6 +124,9 @@ class Training:
 
     def propose(self, given: None) -> tuple[Batch, Metrics]:
         hosts.check_stop()
+        if reward := self._env.reward:
+            epoch = self.progress.cursor / max(1, len(getattr(self.recipe, "prompts", ())))
+            reward.note_progress(self.progress.step, self.config.steps, epoch)
         self.state, batch, metrics = take_step(
             self.recipe, self.learner, self.state, self.progress.cursor
         )

@@ -5,7 +5,6 @@ The simplest shows the task and takes one reply, which the reward or the task's 
 """
 
 import contextlib
-import functools
 import inspect
 import logging
 import re
@@ -24,7 +23,7 @@ from reef_jax.core.plugins import Caller
 from reef_jax.core.records import Checked, Message, Outcome, Task
 from reef_jax.rollouts.episodes import ANSWERED, Episode, Verifier
 from reef_jax.sandbox import Sandbox
-from reef_jax.tasks.rewards import Reward, checked_score, load_reward
+from reef_jax.tasks.rewards import Case, Reward, checked_score, load_reward
 
 Grade = Callable[[Task, Episode, Path], tuple[float | None, str]]  # A score, and its feedback.
 logger = logging.getLogger(__name__)
@@ -164,6 +163,7 @@ class Environment:
     kind: Any = SingleTurn
     grade: Grade | None = None  # In place of the reward.
     is_forgiving: bool = False  # A broken reward leaves an episode unscored, for a judge to score.
+    known: Checked | None = None  # The reward's word on one reply, if it was asked about a batch.
     _open: set[Instance] = field(default_factory=set)
 
     @classmethod
@@ -216,16 +216,16 @@ class Environment:
     def verifier(self, task: Task) -> Verifier | None:
         """For the agent's tools. A checker stays out of its reach."""
         is_offered = self.reward and not task.columns.get("checker")
-        return functools.partial(self._verify, task) if is_offered else None
+        return (lambda text: self.check_all([Case(task, text)])[0]) if is_offered else None
 
     def score(
-        self, task: Task, last: Episode, workspace: Path, outcomes: Sequence[Outcome]
+        self, case: Case, last: Episode, workspace: Path, outcomes: Sequence[Outcome]
     ) -> Checked:
         """The sum over the steps, plus the score of the last answer."""
         ending = f"{ENDINGS.get(last.end_reason, '')} {last.errors}".strip()
         if last.end_reason == "timeout" and last.is_starved:
             return Checked(None, ending)
-        final = self._score_answer(task, last, workspace, ending)
+        final = self._score_answer(case, last, workspace, ending)
         if self.kind is SingleTurn:
             return final
         steps = [outcome.reward for outcome in outcomes]
@@ -235,8 +235,8 @@ class Environment:
         told = told or ("Unscored." if score is None else f"Score {score:g}.")
         return Checked(score, told, {"env": total, **final.parts})
 
-    def _score_answer(self, task: Task, last: Episode, workspace: Path, ending: str) -> Checked:
-        checker = task.columns.get("checker")
+    def _score_answer(self, case: Case, last: Episode, workspace: Path, ending: str) -> Checked:
+        task, checker = case.task, case.task.columns.get("checker")
         try:
             if self.grade:
                 with _scoring():
@@ -246,22 +246,23 @@ class Environment:
             if checker:
                 with _scoring():
                     return Checked(*self._run_checker(checker, last.answer, workspace))
-            score, note, parts = self._verify(task, last.response)
+            score, note, parts = self.known or self.check_all([case])[0]
         except (ScorerError, UserError) as error:
             if not self.is_forgiving:
                 raise
             logger.warning("An episode is left unscored: %s", error)
             return Checked(None)
         if score is not None and score >= self.config.eval.pass_reward:
-            return Checked(score, "Right.", parts)
+            is_own = self.reward and ":" in self.reward.name
+            return Checked(score, f"Right. {note}".strip() if is_own else "Right.", parts)
         verdict = "Unscored." if score is None else f"Score {score:g}." if score else "Wrong."
         gold = f"The right answer is {task.answer}." if task.answer else ""
         return Checked(score, " ".join(filter(None, [verdict, ending, note, gold])), parts)
 
-    def _verify(self, task: Task, response: str) -> Checked:
+    def check_all(self, cases: Sequence[Case]) -> list[Checked]:
         assert self.reward
         with _scoring():
-            return self.reward.check(task, response)
+            return self.reward.check_all(cases)
 
     def _run_checker(self, checker: str, answer: str, workspace: Path) -> tuple[float, str]:
         # It passes only by reaching its end, and -I keeps the agent's files from being imported.

@@ -7,11 +7,10 @@ import functools
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -19,9 +18,10 @@ from tqdm import tqdm
 
 from reef_jax.core import hosts, preemption
 from reef_jax.core.config import with_overrides
-from reef_jax.core.endpoint import ChatReply, Endpoint, Json
+from reef_jax.core.endpoint import ChatReply, Endpoint, Json, in_parallel
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import (
+    Checked,
     Group,
     Message,
     Metrics,
@@ -43,6 +43,7 @@ from reef_jax.rollouts.harness import Harness, read_harness
 from reef_jax.rollouts.outside import OutsideAgent
 from reef_jax.sandbox import Sandbox, scratch_folder
 from reef_jax.store.trees import write_folder
+from reef_jax.tasks.rewards import Case
 
 if TYPE_CHECKING:
     from reef_jax.model.decoder import Weights
@@ -51,8 +52,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-U = TypeVar("U")
 Tree = Mapping[str, str]
 NO_LIMIT = 1e9  # Seconds.
 
@@ -92,7 +91,10 @@ def rollout(
             if outcome.done or len(outcomes) == env.config.rollout.max_turns:
                 break
             messages = [*messages, *said, *cast(Sequence[Message], outcome.observation)]
-        reward, feedback, parts = env.score(task, last, workspace, outcomes)
+        turns = [reply.sampled for reply in replies if reply.sampled]
+        drawn = [token for turn in turns for token in turn.token_ids]
+        case = Case(task, last.response, [*messages[given:], *said[:-1]], drawn)
+        reward, feedback, parts = env.score(case, last, workspace, outcomes)
     whole = [*(last.opening or messages), *said]
     is_unfinished = last.end_reason == "answer" and not outcomes[-1].done
     return Trajectory(
@@ -110,20 +112,9 @@ def rollout(
         opening=len(episodes[0].opening) or given,
         response=last.response,
         rewards=parts,
-        turns=[reply.sampled for reply in replies if reply.sampled],
+        turns=turns,
         release=replies[-1].release if replies else None,
     )
-
-
-def in_parallel(
-    function: Callable[[T], U], items: Iterable[T], workers: int
-) -> Generator[U, None, None]:
-    """In order. Side by side, so that an endpoint batches them; a failure drops the rest."""
-    pool = ThreadPoolExecutor(workers, "rollout")
-    try:
-        yield from pool.map(function, items)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def overflowed(trajectory: Trajectory) -> bool:
@@ -286,17 +277,21 @@ class Rollouts:
         system, env = self.config.data.system_prompt, self.env
         pairs = list(zip(prompts, replies, strict=True))
 
-        def one(pair: tuple[Prompt, ChatReply]) -> Trajectory:
-            # Without what every host already has.
-            return replace(
-                rollout(Replied(pair[1], system), env, pair[0].task), task=None, turns=()
-            )
+        def one(job: tuple[Prompt, ChatReply, Checked | None]) -> Trajectory:
+            done = rollout(Replied(job[1], system), replace(env, known=job[2]), job[0].task)
+            return replace(done, task=None, turns=())  # Every host already has these.
 
         def some(share: Sequence[tuple[Prompt, ChatReply]]) -> list[Trajectory]:
-            workers = env.reward.workers if env.reward else 1
-            if any(prompt.task.columns.get("checker") for prompt, _ in share):
-                workers = Sandbox(self.config.sandbox).workers
-            return list(map(one, share) if workers == 1 else in_parallel(one, share, workers))
+            cases = {
+                at: Case(prompt.task, reply.response, (), reply.sampled.token_ids)
+                for at, (prompt, reply) in enumerate(share)
+                if reply.sampled and not prompt.task.columns.get("checker")
+            }
+            known = dict(zip(cases, env.check_all(list(cases.values())), strict=True))
+            jobs = [(*pair, known.get(at)) for at, pair in enumerate(share)]
+            if len(cases) == len(share):
+                return list(map(one, jobs))
+            return list(in_parallel(one, jobs, Sandbox(self.config.sandbox).workers))
 
         return [
             replace(scored, task=prompt.task, turns=[reply.sampled] if reply.sampled else [])

@@ -3,34 +3,47 @@
 import functools
 import hashlib
 import inspect
+import queue
 import re
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
 from reef_jax.core import plugins
 from reef_jax.core.config import with_defaults
+from reef_jax.core.endpoint import Json, in_parallel
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.plugins import Caller
-from reef_jax.core.records import Checked, Task
+from reef_jax.core.records import Checked, Message, Task
 from reef_jax.sandbox import Sandbox
 from reef_jax.tasks import math_answers
 from reef_jax.tasks.code_tests import Tested, check_suites, run_tests, suite_of
 from reef_jax.tasks.symbolic import SymbolicChecker
 
 STATED_EXPRESSION = re.compile(r"(?i:answer)(?: is:?|:)[\s*]{0,4}(.{1,300}?)\**\.?[ ]*$", re.M)
-ASYNC_CALLS = 32  # At a time, of a reward that is `async`.
+PARALLEL_CALLS = 32  # Of a reward that is `async`, or verl's.
 LARGEST_SCORE = 1e30  # Well within float32, in which the loss and the curves hold it.
 PROSE = re.compile(r"(?<![\\{a-z])[a-z]{2,} [a-z]{2,} [a-z]{2,}", re.IGNORECASE)
 
 
+class Case(NamedTuple):
+    """What a reward may read of a rollout."""
+
+    task: Task
+    response: str
+    earlier: Sequence[Message] = ()  # The episode's own messages before that last reply.
+    token_ids: Sequence[int] = ()
+
+
 @dataclass
 class Reward:
+    """A function of (task, response_text)."""
+
     name: str
-    function: Callable[[Task, str], Any]
+    function: Callable[..., Any]
     can_read_gold: Callable[[str], bool] = lambda gold: True
     check_tasks: Callable[[Sequence[Task]], object] = lambda tasks: None
     workers: int = 1  # A user's function need not be safe for threads.
@@ -38,11 +51,20 @@ class Reward:
     timeout_key: str = "reward_timeout"
 
     def __post_init__(self) -> None:
-        self._call = Caller(f"reward={self.name}", self.timeout, self.timeout_key)
-        self._turns = threading.Semaphore(self.workers)
+        self._label, self._short_name = f"reward={self.name}", self.name.rpartition(":")[2]
+        self._callers = [
+            Caller(self._label, self.timeout, self.timeout_key) for _ in range(self.workers)
+        ]
+        self._free: queue.LifoQueue[Caller] = queue.LifoQueue()
+        for caller in self._callers:
+            self._free.put(caller)
 
     def close(self) -> None:
-        self._call.close()
+        for caller in self._callers:
+            caller.close()
+
+    def note_progress(self, step: int, steps: int, epoch: float) -> None:
+        """Of training, for a reward that follows a schedule."""
 
     def check_golds(self, tasks: Sequence[Task]) -> None:
         """An unreadable gold answer would score 0 for ever, so it is refused as the data loads."""
@@ -61,38 +83,168 @@ class Reward:
         return self.check(task, response).score
 
     def check(self, task: Task, response: str) -> Checked:
+        return self.check_all([Case(task, response)])[0]
+
+    def check_all(self, cases: Sequence[Case]) -> list[Checked]:
         """A function that fails, hangs or returns NaN stops the run."""
-        with self._turns:
-            if ":" in self.name:
-                case = f"{task.origin} with the reply {response!r:.80}"
-                value = self._call(self.function, task, response, case=case)
-            else:
-                value = self.function(task, response)
-        score, note, _ = value if isinstance(value, Checked) else Checked(value)
-        score = checked_score(f"reward={self.name}", self.function, score, task)
-        return Checked(score, note, {self.name.rpartition(":")[2]: score})
+        workers = min(self.workers, len(cases))
+        values = (
+            in_parallel(self._value, cases, workers) if workers > 1 else map(self._value, cases)
+        )
+        return list(map(self._checked, values, cases))
+
+    def _value(self, case: Case) -> Any:
+        return self._call(functools.partial(self.function, case.task, case.response), case)
+
+    def _call(self, call: Callable[[], Any], case: Case) -> Any:
+        caller, named = self._free.get(), f"{case.task.origin} with the reply {case.response!r:.80}"
+        try:
+            return caller(call, case=named) if ":" in self.name else call()
+        finally:
+            self._free.put(caller)
+
+    def _checked(self, value: Any, case: Case) -> Checked:
+        """From a score, from (score, feedback), or from a dictionary whose numbers are logged."""
+        others: Any = {}
+        match value:
+            case Checked(score, note) | (score, str(note)):
+                pass
+            case {"score": score, **others}:
+                note = str(others.get("feedback") or "")
+            case _:
+                score, note = value, ""
+        score = checked_score(self._label, self.function, score, case.task)
+        logged = {f"{self._short_name}/{k}": float(v) for k, v in others.items() if is_score(v)}
+        return Checked(score, note, {self._short_name: score, **logged})
+
+
+class VerlReward(Reward):
+    """verl's `compute_score`, which is called by keyword for each reply, and from many threads."""
+
+    def arguments(self, case: Case) -> Json:
+        row = case.task.columns
+        turns = 2 + len(case.earlier)
+        return {
+            "data_source": row.get("data_source", ""),
+            "solution_str": case.response,
+            "ground_truth": (row.get("reward_model") or {}).get("ground_truth", case.task.answer),
+            "extra_info": {
+                **(row.get("extra_info") or {}),
+                "num_turns": turns,
+                "rollout_reward_scores": {},
+            },
+        }
+
+    def check_golds(self, tasks: Sequence[Task]) -> None:
+        _by_keyword(self._label, self.function, self.arguments(Case(Task(""), "")))
+
+    def _value(self, case: Case) -> Any:
+        return self._call(_by_keyword(self._label, self.function, self.arguments(case)), case)
+
+
+class TrlReward(Reward):
+    """TRL's, which is called by keyword, with lists of one entry for each reply of a batch."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._columns: dict[str, None] = {}  # Of all rows, so that each call has the same.
+        self.note_progress(0, 0, 0.0)
+
+    def note_progress(self, step: int, steps: int, epoch: float) -> None:
+        self._state = SimpleNamespace(global_step=step, max_steps=steps, epoch=epoch)
+
+    def check_golds(self, tasks: Sequence[Task]) -> None:
+        self._columns |= dict.fromkeys(name for task in tasks for name in task.columns)
+        if tasks:
+            _by_keyword(self._label, self.function, self._arguments([Case(tasks[0], "")], [{}]))
+
+    def check_all(self, cases: Sequence[Case]) -> list[Checked]:
+        if not cases:
+            return []
+        logged: list[Json] = [{} for _ in cases]
+        scores = self._call(
+            _by_keyword(self._label, self.function, self._arguments(cases, logged)), cases[0]
+        )
+        scores = scores.tolist() if hasattr(scores, "tolist") else scores
+        if not isinstance(scores, list | tuple) or len(scores) != len(cases):
+            cause = f"must return a list of {len(cases)} scores, not {scores!r:.80}"
+            raise plugins.refusal(self._label, self.function, cause)
+        return [
+            self._checked(own | {"score": None if score != score else score}, case)
+            for own, score, case in zip(logged, scores, cases, strict=True)
+        ]
+
+    def _arguments(self, cases: Sequence[Case], logged: list[Json]) -> Json:
+        def log_extra(column: str, values: Iterable[Any]) -> None:
+            for own, value in zip(logged, values, strict=False):
+                own[column] = value
+                if not is_score(value):
+                    own["feedback"] = f"{own.get('feedback', '')} {column}: {value}".strip()
+
+        rows = [{"answer": case.task.answer, **case.task.columns} for case in cases]
+        names = {*self._columns, *(name for row in rows for name in row)} - {"prompt", "completion"}
+        prompts = [
+            row.get("prompt", case.task.question) for row, case in zip(rows, cases, strict=True)
+        ]
+        return {name: [row.get(name) for row in rows] for name in names} | {
+            "prompts": prompts,
+            "completions": [
+                case.response
+                if isinstance(prompt, str)
+                else [*case.earlier, {"role": "assistant", "content": case.response}]
+                for case, prompt in zip(cases, prompts, strict=True)
+            ],
+            "completion_ids": [list(case.token_ids) for case in cases],
+            "trainer_state": self._state,
+            "log_metric": lambda name, value: log_extra(name, [value] * len(cases)),
+            "log_extra": log_extra,
+        }
+
+
+def _by_keyword(label: str, function: Callable[..., Any], offered: Json) -> Callable[[], Any]:
+    """The call, with those of the arguments that the function takes."""
+    signature = plugins.parameters_of(label, function)
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in signature.parameters.values())
+    given = {
+        k: v
+        for k, v in offered.items()
+        if (takes_any or k in signature.parameters) and k != "config"
+    }
+    try:
+        signature.bind(**given)
+    except TypeError as error:
+        raise plugins.refusal(
+            label, function, f"can be given {', '.join(sorted(offered))}: {error}"
+        ) from error
+    return functools.partial(function, **given)
 
 
 class WeightedRewards(Reward):
     """The weighted sum of the parts that give a score. If none does, there is no score."""
 
     def __init__(self, parts: Sequence[Reward], weights: Sequence[float]) -> None:
-        self.name, self.workers = ",".join(p.name for p in parts), max(p.workers for p in parts)
-        self._parts, self._weights = parts, weights
+        self.name, self._parts, self._weights = ",".join(p.name for p in parts), parts, weights
 
     def close(self) -> None:
         for part in self._parts:
             part.close()
 
+    def note_progress(self, step: int, steps: int, epoch: float) -> None:
+        for part in self._parts:
+            part.note_progress(step, steps, epoch)
+
     def check_golds(self, tasks: Sequence[Task]) -> None:
         for part in self._parts:
             part.check_golds(tasks)
 
-    def check(self, task: Task, response: str) -> Checked:
-        checked, named = [part.check(task, response) for part in self._parts], dict[str, Any]()
+    def check_all(self, cases: Sequence[Case]) -> list[Checked]:
+        by_part = [part.check_all(cases) for part in self._parts]
+        return list(map(self._summed, zip(*by_part, strict=True)))
+
+    def _summed(self, checked: Sequence[Checked]) -> Checked:
+        named: Json = {}
         for number, each in enumerate(checked, start=1):
-            [name] = each.parts
-            named[f"{name}_{number}" if name in named else name] = each.score
+            named |= {f"{k}_{number}" if k in named else k: v for k, v in each.parts.items()}
         terms = [
             w * c.score for w, c in zip(self._weights, checked, strict=True) if c.score is not None
         ]
@@ -194,13 +346,9 @@ def load_reward(
     config, parts = with_defaults({}) if config is None else config, []
     for name in plugins.members(names):
         found = plugins.find("reward", name, BUILT_IN_REWARDS)
-        if ":" not in name:
-            parts.append(found(config))
-            continue
-        plugins.check_takes(f"reward={name}", found, "task", "response_text")
-        workers = ASYNC_CALLS if inspect.iscoroutinefunction(found) else 1
-        limits = {"workers": workers, "timeout": config[timeout_key], "timeout_key": timeout_key}
-        parts.append(Reward(name, plugins.with_config(found, config), **limits))
+        parts.append(
+            _users_reward(name, found, config, timeout_key) if ":" in name else found(config)
+        )
     weights = config.reward_weights or (1.0,) * len(parts)
     if not parts or len(weights) != len(parts) or not all(map(is_score, weights)):
         raise UserError(
@@ -208,3 +356,18 @@ def load_reward(
             "as many finite numbers."
         )
     return parts[0] if weights == (1.0,) else WeightedRewards(parts, weights)
+
+
+def _users_reward(name: str, function: Any, config: ConfigDict, timeout_key: str) -> Reward:
+    """Its parameters' names say whose kind it is."""
+    label = f"reward={name}"
+    names = plugins.parameters_of(label, function).parameters
+    kind = (
+        TrlReward if "completions" in names else VerlReward if "solution_str" in names else Reward
+    )
+    if kind is Reward:
+        plugins.check_takes(label, function, "task", "response_text")
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    workers = PARALLEL_CALLS if is_async or kind is VerlReward else 1
+    limits: Json = {"workers": workers, "timeout": config[timeout_key], "timeout_key": timeout_key}
+    return kind(name, plugins.with_config(function, config), **limits)
