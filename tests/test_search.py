@@ -45,13 +45,13 @@ def patch(files, parent=0):
     return form(parent=parent, files=files)
 
 
-def lesson(hints):
+def new_skill(hints):
     return form(name="sums", description="For sums.", content="HINT " * hints + "Go.")
 
 
 def test_a_gain_is_released_confirmed_drawn_diffed_exported_and_rolled_back(lab, cli, tmp_path):
     lab.seed({"rules.md": "\ufeffBe brief.\r\n"})
-    lab.proposer.answer = in_order(lesson(5))
+    lab.proposer.answer = in_order(new_skill(5))
     done = cli("run", *tiny.flags(lab.config("reefine", SEALED)), f"--workdir={lab.workdir}")
     assert "10 won, 0 lost, 0 tied, p = 0.00098" in done.out, done.err
     assert "could not be inspected. 1 files changed. Verdict: harness" in done.out
@@ -107,7 +107,9 @@ def test_a_broken_proposal_is_recorded_and_costs_no_episode(lab, reply, reason):
 
 def test_a_tie_keeps_the_head_and_the_next_proposer_is_told(lab):
     lab.seed({"rules.md": "HINT"})
-    summary = lab.run("reefine", lambda body: lesson(0), {"steps": 9, "search.max_rejections": 2})
+    summary = lab.run(
+        "reefine", lambda body: new_skill(0), {"steps": 9, "search.max_rejections": 2}
+    )
     assert lab.verdicts() == ["rejected", "rejected"] and lab.tree() == {"rules.md": "HINT"}
     assert summary["stopped_by"] == "search.max_rejections"
     assert ["tried and rejected" in prompt for prompt in lab.asked()] == [False, True]
@@ -121,7 +123,7 @@ def test_noise_is_no_win_since_both_sides_draw_the_same_numbers(lab):
         )
 
     lab.policy.answer = coin
-    lab.run("reefine", [lesson(0)], {"search.repeats": 3, "search.batch_size": 10})
+    lab.run("reefine", [new_skill(0)], {"search.repeats": 3, "search.batch_size": 10})
     evidence = lab.proposals()[0]["evidence"]
     assert evidence["ties"] == 30 and 0 < evidence["head"] < 1
 
@@ -166,7 +168,7 @@ def test_an_endpoints_faults_are_retried_then_dropped_and_never_scored(lab, monk
         return (429, {}) if is_new else by_hints(body)
 
     lab.policy.answer = flaky
-    summary = lab.run("reefine", [lesson(5)], SEALED | {"endpoint.attempts": 2})
+    summary = lab.run("reefine", [new_skill(5)], SEALED | {"endpoint.attempts": 2})
     assert summary["spent"]["dropped_episodes"] == 0
     assert [summary[f"eval_{name}"] for name in ("size", "wins", "dropped")] == [9, 9, 1]
 
@@ -234,7 +236,7 @@ def test_a_run_killed_mid_step_resumes_to_the_same_result_without_jax(lab):
 
 
 def test_a_crash_between_the_record_and_the_release_loses_neither(lab):
-    summary = lab.run("reefine", [lesson(5)])
+    summary = lab.run("reefine", [new_skill(5)])
     (lab.workdir / "releases/default/00000001.json").unlink()
     (lab.workdir / "metrics.jsonl").write_text("")
     assert lab.run("reefine", []) == summary == lab.run("reefine", [])

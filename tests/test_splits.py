@@ -8,7 +8,7 @@ from reef_jax.tasks.splits import load_splits
 
 
 def splits(**data):
-    return load_splits(load_config("base", {f"data.{k}": v for k, v in data.items()}).data)
+    return load_splits(load_config("base", {f"data.{k}": v for k, v in data.items()}).data)[:2]
 
 
 def steps_of(question):
@@ -56,6 +56,6 @@ def test_a_lone_file_gives_up_at_most_half_of_its_questions(tmp_path, eval_size,
 def test_a_held_out_question_is_removed_from_training_whatever_its_case(tmp_path):
     train = write(tmp_path / "train.csv", ["One  plus one", "two"])
     held_out = write(tmp_path / "eval.csv", ["one plus one"])
-    assert [task.question for task in splits(train=train, eval=held_out).train] == ["two"]
+    assert [task.question for task in splits(train=train, eval=held_out)[0]] == ["two"]
     with pytest.raises(UserError, match="eval_size=0"):
         splits(train=held_out, eval=train)

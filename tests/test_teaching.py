@@ -15,7 +15,7 @@ from reef_jax.store.records import Record, Status
 HINT, REPLY = "Answer in one word.", tiny.ids(10)
 
 
-class Lesson:
+class Student:
     def __init__(self, folder):
         overrides = {
             "model.lora_rank": 2,
@@ -61,31 +61,31 @@ class Lesson:
 
 
 @pytest.fixture(scope="module")
-def lesson(folder):
-    return Lesson(folder)
+def student(folder):
+    return Student(folder)
 
 
 @pytest.mark.parametrize("reward", [1.0, -1.0])
-def test_one_turn_alone_moves_its_replys_log_prob_by_the_rewards_sign(lesson, reward):
-    params, _ = lesson.teach(reward, teacher_weight=0.0)
-    assert reward * (lesson.logp(params) - lesson.logp(lesson.start)) > 0.01
+def test_one_turn_alone_moves_its_replys_log_prob_by_the_rewards_sign(student, reward):
+    params, _ = student.teach(reward, teacher_weight=0.0)
+    assert reward * (student.logp(params) - student.logp(student.start)) > 0.01
 
 
-def test_at_the_starting_weights_an_anchor_has_no_gradient(lesson):
-    _, [metrics] = lesson.teach(1.0, reward_weight=0.0)
+def test_at_the_starting_weights_an_anchor_has_no_gradient(student):
+    _, [metrics] = student.teach(1.0, reward_weight=0.0)
     assert (metrics["grad_norm"], metrics["teacher/hinted"]) == (0, 0)
 
 
 @pytest.mark.parametrize("teaching", ["topk", "token"])
-def test_a_hint_that_the_policy_never_sees_draws_it_towards_the_teacher(lesson, teaching):
-    before = {name: np.array(tensor) for name, tensor in (lesson.base | lesson.start).items()}
-    _, history = lesson.teach(1.0, [HINT], steps=12, reward_weight=0.0, teaching=teaching)
+def test_a_hint_that_the_policy_never_sees_draws_it_towards_the_teacher(student, teaching):
+    before = {name: np.array(tensor) for name, tensor in (student.base | student.start).items()}
+    _, history = student.teach(1.0, [HINT], steps=12, reward_weight=0.0, teaching=teaching)
     assert history[-1]["teacher/gap"] < 0.9 * history[0]["teacher/gap"]
-    assert all(np.array_equal(before[k], v) for k, v in (lesson.base | lesson.start).items())
+    assert all(np.array_equal(before[k], v) for k, v in (student.base | student.start).items())
 
 
-def test_a_hint_that_does_not_fit_is_dropped_for_the_anchor(lesson):
-    _, [metrics] = lesson.teach(0.0, [HINT], context=40)
+def test_a_hint_that_does_not_fit_is_dropped_for_the_anchor(student):
+    _, [metrics] = student.teach(0.0, [HINT], context=40)
     assert (metrics["grad_norm"], metrics["teacher/hinted"]) == (0, 0)
 
 
@@ -101,14 +101,16 @@ def test_a_hint_joins_the_last_user_message():
     assert hinted[2]["content"].startswith("c\n\n")
 
 
-def test_an_adapters_drift_is_that_of_its_merged_weights(lesson):
-    params, _ = lesson.teach(1.0, steps=2, teacher_weight=0.0)
-    merged = dict(lesson.base)
+def test_an_adapters_drift_is_that_of_its_merged_weights(student):
+    params, _ = student.teach(1.0, steps=2, teacher_weight=0.0)
+    merged = dict(student.base)
     for name in (name for name in params if ".lora_A." in name):
         change = 2 * params[name] @ params[name.replace("lora_A", "lora_B")]
         merged[name.replace(".lora_A", "")] += change
-    policy = lesson.model.policy
-    expected = relative_change(policy.without_adapter(), lesson.base, merged)
+    policy = student.model.policy
+    expected = relative_change(policy.without_adapter(), student.base, merged)
     assert (
-        0 < relative_change(policy, lesson.base, params) == pytest.approx(float(expected), rel=1e-3)
+        0
+        < relative_change(policy, student.base, params)
+        == pytest.approx(float(expected), rel=1e-3)
     )

@@ -25,7 +25,7 @@ VERDICTS = {"frozen": "nothing", "harness": "harness", "weights": "weights", "bo
 MARKUP = "<script>alert(1)</script>"
 
 
-def lesson(body):
+def new_skill(body):
     """It depends on the request alone, as an exact resume needs."""
     number = len(json.dumps(body))
     return searches.form(name="sums", description="For sums.", content=f"{MARKUP} {number}")
@@ -33,7 +33,7 @@ def lesson(body):
 
 @pytest.fixture(scope="module")
 def proposer():
-    with served.provider(lesson) as provider:
+    with served.provider(new_skill) as provider:
         yield provider
 
 

@@ -42,7 +42,7 @@ CONFIG = {
 
 KILLER = """
 import functools, jax, os, pkgutil, signal, sys
-from reef_jax.assembly import models
+from reef_jax.loop import models
 from reef_jax.cli.main import main
 jax.config.update("jax_num_cpu_devices", 4)  # As here: it sets the threads, and so the rounding.
 models.make_mesh = functools.partial(models.make_mesh, devices=jax.devices()[:1])
