@@ -65,6 +65,8 @@ EXPECTED = (OSError, RunError, UserError)  # Their messages say it all.
 
 
 class Faults:
+    """What is wrong with a running server now. Each part clears its entry when it works again."""
+
     def __init__(self) -> None:
         self._current: dict[str, str] = {}
 

@@ -1,4 +1,7 @@
-"""What passes between tasks, the sampler and the learner, and the seeds that they draw from."""
+"""What passes between tasks, the sampler and the learner, and the seeds that they draw from.
+
+Every random draw comes from (seed, stream, position), so a resumed run needs no saved key.
+"""
 
 import enum
 import functools

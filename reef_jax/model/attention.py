@@ -157,6 +157,7 @@ SIBLING_PENALTY = -(2.0**14)  # Exact in bfloat16, and far below any score.
 
 
 def row_attention(settings: "DecoderSettings", layout: Layout, span: int) -> Attend:
+    """Splash on a TPU, cuDNN on a GPU, or XLA's, which is the reference."""
     if settings.attention == "splash":
         return jax.tree_util.Partial(_splash_for(settings.mesh, settings.platform != "tpu"), layout)
     return packed_attention(

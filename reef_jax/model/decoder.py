@@ -330,6 +330,8 @@ class Policy:
 
 
 class Costs(NamedTuple):
+    """The arithmetic of the weight matrices. That of attention itself is left out."""
+
     layers: int  # Parameters that every token meets.
     head: int  # Those that only a scored or sampled token meets.
     bytes: int  # Read to decode one token.

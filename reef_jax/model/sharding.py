@@ -12,6 +12,7 @@ from reef_jax.core.errors import UserError
 from reef_jax.model.architecture import Architecture
 
 
+# Sizes are rounded up to a few values, so that the number of compiled shapes stays small.
 def bucket(size: int, *, smallest: int = 1, per_doubling: int = 2) -> int:
     """The first bucket that holds `size`: 1, 2, 3, 4, 6, 8, 12, 16, ... with two per doubling."""
     size = max(size, smallest)

@@ -164,6 +164,8 @@ MOST_FILES, MOST_MATCHES = 2000, 200
 
 @dataclass(frozen=True)
 class Workspace:
+    """The file tools. They run outside the sandbox, so every path is resolved and confined."""
+
     root: Path  # Resolved.
     read_only: Sequence[str] = ()  # Folders in it.
 

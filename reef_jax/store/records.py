@@ -23,6 +23,8 @@ from reef_jax.core.releases import Release
 
 
 class Status(enum.StrEnum):
+    """What became of a record. The names are stored, so they never change."""
+
     NEW = "new"
     AWAITING_NEXT = "awaiting_next"
     AWAITING_JUDGE = "awaiting_judge"

@@ -151,7 +151,7 @@ FAMILIES: tuple[tuple[str, str, Callable[[Any, int, int], Any]], ...] = (
 
 
 def code_problems(split: str, count: int) -> list[Task]:
-    """A split's first `count` tasks, taking the families in turn."""
+    """A split's first `count` tasks, taking the families in turn. No function is in both splits."""
     by_family = []
     for argument, wording, function in FAMILIES:
         pairs = itertools.product(range(2, 14), range(2, 50))

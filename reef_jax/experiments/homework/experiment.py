@@ -77,6 +77,8 @@ POLL_SECONDS = 0.1
 
 
 class Observer:
+    """Asks the server about its learning. The agent itself chats as a stock client."""
+
     def __init__(self, url: str, token: str) -> None:
         headers = {"x-api-key": token}
         self._http = httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False)

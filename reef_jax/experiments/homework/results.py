@@ -1,4 +1,4 @@
-"""The homework experiment's curves, summary and picture.
+"""The homework experiment's curves, summary and picture. Only first replies are graded.
 
 python -m reef_jax.experiments.homework.picture OUT.png RUN...
 """

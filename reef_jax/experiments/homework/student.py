@@ -1,4 +1,7 @@
-"""The student who reacts to each reply, and the grade that a reply's style and answer get."""
+"""The student who reacts to each reply, and the grade that a reply's style and answer get.
+
+The grade follows reef's pass rule. It measures, and never becomes a reward.
+"""
 
 import re
 from collections.abc import Sequence

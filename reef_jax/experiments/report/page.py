@@ -1,6 +1,7 @@
 """One self-contained page about any runs, with its tables and pictures.
 
 Intervals are over tasks, each averaged over the seeds. They leave out the spread between seeds.
+All text is escaped, and the page may load and run nothing.
 """
 
 import base64

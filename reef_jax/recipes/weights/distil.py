@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from reef_jax.core import hosts
 from reef_jax.core.chat import Chat, conversation
-from reef_jax.core.endpoint import Json
+from reef_jax.core.endpoint import Json, in_parallel
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import (
     Message,
@@ -33,7 +33,7 @@ from reef_jax.rollouts.agent import ToolAgent
 from reef_jax.rollouts.environments import Environment
 from reef_jax.rollouts.episodes import Logged, as_line, read_log
 from reef_jax.rollouts.harness import Harness
-from reef_jax.rollouts.rollout import in_parallel, no_room, overflowed, rollout
+from reef_jax.rollouts.rollout import no_room, overflowed, rollout
 from reef_jax.store.files import exists, write_text
 
 if TYPE_CHECKING:
