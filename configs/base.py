@@ -18,22 +18,24 @@ def get_config() -> ConfigDict:
     """Locked, so that a misspelt key in a variant fails on the line that sets it."""
     config = ConfigDict()
     config.seed = 0
-    # grpo, ttt_discover, guidance_ttt and distil train under `run`, openclaw under `serve`, and sao
-    # under either; none only serves. reefine, skillclaw, gepa and meta_harness search over the
-    # harness, under either.
+    # grpo, sft, dpo, teach, distil, ttt_discover and guidance_ttt train under `run`, openclaw under
+    # `serve`, and sao under either; none only serves. reefine, skillclaw, gepa and meta_harness
+    # search over the harness, under either.
     config.recipe = _plugin("grpo")
     config.experiment = ""  # homework or two_loops makes `run` carry out that experiment.
     config.steps = 100  # Raise it to extend a finished run.
-    # math, math_verify, code, code_partial, random or your own. Commas list several. With `env`, no
-    # reward is applied unless you set one.
+    # math, math_verify, code, code_partial, judge, reasoning_gym, random or your own. Commas list
+    # several. With `env`, no reward is applied unless you set one.
     config.reward = _plugin(Default("math"))
     config.reward_weights = ()  # One for each reward. Empty is all ones.
+    # Calls of your own reward at a time. 0 is 32 if it is async or verl's, and otherwise 1.
+    config.reward_workers = 0
     config.reward_timeout = 600.0  # Seconds for one call of your own reward, tool or environment.
-    config.env = _plugin("")  # guess_number, or your own class. Empty is the task and one reply.
+    config.env = _plugin("")  # guess_number, openenv or your own class. Empty is one reply.
     config.user = OpenKeys()  # Any keys of your own. A plug-in reads them from `config`.
 
     model = config.model = ConfigDict()
-    model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A hub id or a folder.
+    model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A hub id, a folder, a run or an adapter.
     model.revision = ""  # A branch, tag or commit of it. A run keeps the commit that it began with.
     model.lora_rank = 0  # 0 trains every parameter.
     model.lora_alpha = 0.0  # 0 means twice the rank.
@@ -57,29 +59,30 @@ def get_config() -> ConfigDict:
     mesh.tensor = 1
 
     data = config.data = ConfigDict()
-    data.train = "word_problems_easy"  # A generator, a benchmark, a hub id, a folder or a file.
+    # A generator, a benchmark, reasoning_gym:NAME, a hub id, a folder, files, or a list of rows.
+    data.train = FieldReference("word_problems_easy", object)
     # Empty uses data.train: its eval split, or up to half of a file. Commas list several sets.
-    data.eval = ""
+    data.eval = FieldReference("", object)
     data.train_size = 0  # Use only the first so many tasks. 0 is all, or 4096 generated ones.
     data.eval_size = 128  # At most. 0 turns evaluation off.
-    data.subset = ""  # Of a data set. Empty takes "main" or its default.
+    data.subset = ""  # Of a data set. Empty takes "main" or its default. Or write NAME:SUBSET.
     data.train_split = "train"
     data.eval_split = "test"
     data.question_column = ""  # Empty looks for question, problem or prompt. Commas join several.
     data.answer_column = ""  # Empty looks for answer, gold, target, final_answer, then solution.
     data.system_prompt = ""  # Empty leaves it to the chat template.
+    data.chat_template = True  # False gives the model a prompt's bare text, as a base model wants.
     data.thinking = "auto"  # on or off sets the template's enable_thinking.
-    data.date = (
-        "2024-07-26"  # The day that a chat template takes it to be, so prompts never change.
-    )
+    data.date = "2024-07-26"  # What a chat template takes for today, so prompts never change.
     data.max_prompt_tokens = 1024
     data.skip_long_prompts = False  # Skip and count them, instead of refusing the run.
 
     rollout = config.rollout = ConfigDict()
     rollout.prompts = 4  # For each step.
     rollout.group_size = 8
-    rollout.advantage = _plugin("grpo")  # Or rloo, or your own function of a group's rewards.
+    rollout.advantage = _plugin("grpo")  # Or rloo, reinforce, or your own function.
     rollout.normalize_std = True
+    rollout.whiten = False  # Then standardise the advantages over all of a step's tokens.
     rollout.max_turns = 8  # Replies to an `env` in one episode.
     rollout.keep = 256  # The most of a step's rollouts that are written to rollouts/. 0 is none.
     rollout.dynamic_rounds = 0  # Drop groups of equal rewards, and sample up to so many rounds.
@@ -148,6 +151,14 @@ def get_config() -> ConfigDict:
     release.every = 0  # In steps, besides the start and the end. Under `serve`, every update.
     release.keep = 0  # Under `serve`, only so many of the newest keep their tensors. 0 is all.
 
+    wandb = config.wandb = ConfigDict()  # Its own WANDB_* variables set the rest.
+    wandb.project = ""  # Also draw the curves in this project of Weights & Biases.
+
+    openenv = config.openenv = ConfigDict()  # For env=openenv.
+    openenv.url = ""
+    openenv.action_field = ""  # The field that takes the reply. Empty reads the reply as JSON.
+    openenv.observation_field = ""  # The field to show the model. Empty shows all, as JSON.
+
     _add_serving(config)
     _add_online_learning(config)
     _add_agent(config)
@@ -194,6 +205,7 @@ def _add_online_learning(config: ConfigDict) -> None:
 
     judge = config.judge = ConfigDict()
     judge.mode = "labels"  # labels compares the logits of Yes and No; votes has it write.
+    judge.rubric = ""  # For reward=judge: what a good reply is, in your words.
     judge.examples = ""  # For labels: lines of {"text", "reward"}. Empty takes the built-in ones.
     judge.shown = 6  # So many examples go in the prompt. The others fit the threshold.
     judge.margin = 0.1  # Neutral within this of the threshold, where typical scores are 1 and -1.

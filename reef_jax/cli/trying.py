@@ -63,7 +63,7 @@ def agent(options: argparse.Namespace) -> None:
         raise UserError("The prompt is empty.")
     if options.workspace and not Path(options.workspace).is_dir():
         raise UserError(f"--workspace={options.workspace} is not a folder.")
-    from reef_jax.loop.agents import open_agent
+    from reef_jax.loop.agents import open_agent, open_environment
 
     is_scored = options.gold is not None or bool(options.test) or bool(config.env)
     if options.test and config.reward == "math":
@@ -75,7 +75,7 @@ def agent(options: argparse.Namespace) -> None:
         "--test" if options.test else "--gold",
     )
     with plugins.loading_once(), contextlib.ExitStack() as stack:
-        env = Environment.from_config(config) if is_scored else Environment(config, None)
+        env = open_environment(config) if is_scored else Environment(config, None)
         stack.enter_context(contextlib.closing(env)).check([task])
         file = (
             stack.enter_context(open(options.log, "a", encoding="utf-8")) if options.log else None

@@ -51,7 +51,14 @@ def import_transformers() -> Any:
 class Chat:
     """A model folder's tokenizer, chat template and end tokens."""
 
-    def __init__(self, folder: Path, *, thinking: str = "auto", date: str = "2024-07-26") -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        thinking: str = "auto",
+        date: str = "2024-07-26",
+        is_bare: bool = False,
+    ) -> None:
         if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
             raise UserError(f"{folder} has no tokenizer.json. Save the tokenizer beside the model.")
         try:
@@ -67,7 +74,10 @@ class Chat:
         special = sorted(self._special_ids, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, [*special, ESCAPE[0]])))
         template = self._tokenizer.chat_template = _dated(self._tokenizer.chat_template, date)
-        self._template: str = self._tokenizer.get_chat_template() if template else ""
+        self._template: str = (
+            self._tokenizer.get_chat_template() if template and not is_bare else ""
+        )
+        self._ending = "" if is_bare else "\n"
         parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
         self._reserved_options = {*parameters, "messages", *self._tokenizer.special_tokens_map}
         # Two encoders, since transformers flips a switch on one, which threads would race for.
@@ -150,7 +160,7 @@ class Chat:
 
     def _render(self, messages: list[Json], tools: list[Json], options: Json) -> str:
         if not self._template:
-            return "\n\n".join(turn["content"] for turn in messages) + "\n"
+            return "\n\n".join(turn["content"] for turn in messages) + self._ending
         # These would be read as arguments, and `chat_template` would run a client's own code.
         if taken := sorted(self._reserved_options & options.keys()):
             raise UserError(f"chat_template_kwargs may not set {', '.join(taken)}.")
@@ -190,6 +200,9 @@ class Chat:
         hidden = self._hidden
         shown = [t for t in token_ids if t not in hidden or any(hidden[t] in s for s in stop)]
         return self._encoder.decode(shown, skip_special_tokens=False)
+
+    def has_tokens_of(self, other: "Chat") -> bool:
+        return self._encoder.get_vocab() == other._encoder.get_vocab()
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token may hold part of a character, so this is not always UTF-8."""

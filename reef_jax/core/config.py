@@ -3,12 +3,13 @@
 import ast
 import contextlib
 import difflib
+import hashlib
 import importlib
 import json
 import os
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,8 +18,10 @@ from ml_collections import ConfigDict, FieldReference
 
 from reef_jax.core import plugins
 from reef_jax.core.errors import UserError, suggestion
+from reef_jax.core.records import Task
 
 SHIPPED = "reef_jax.configs"
+GYM = "reasoning_gym:"
 BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 # These take a plug-in: its name, a reference to it, or in Python the object itself.
 RECIPE_KEYS = ("recipe", "two_loops.harness_recipe")
@@ -44,6 +47,34 @@ class OpenKeys(ConfigDict):
 
 class Default(str):
     """A value that nobody has set."""
+
+
+class GivenRows(str):
+    """Rows that were given in Python. Their name is a hash, so equal rows resume a run."""
+
+    PREFIX = "rows:"
+    rows: Sequence[dict[str, Any]] = ()
+
+
+def _as_source(value: Any) -> str:
+    """A name, a path, several paths, or the rows themselves, such as a list or a `Dataset`."""
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    items = value.to_dict("records") if hasattr(value, "itertuples") else list(value)
+    if isinstance(value, Mapping) or not items:
+        raise TypeError(value)
+    if all(isinstance(item, str | os.PathLike) for item in items):
+        return ",".join(map(os.fspath, items))
+    rows = [
+        {**item.columns, "question": item.question, "answer": item.answer}
+        if isinstance(item, Task)
+        else {**item}
+        for item in items
+    ]
+    digest = hashlib.sha256(json.dumps(rows, default=str).encode()).hexdigest()
+    given = GivenRows(GivenRows.PREFIX + digest[:12])
+    given.rows = rows
+    return given
 
 
 def add_keys(config: ConfigDict, defaults: Mapping[str, Any]) -> None:
@@ -133,6 +164,8 @@ def _build(
         _set(config, key, value)
     if config.env and isinstance(config.reward, Default):
         config.reward = ""
+    elif isinstance(config.reward, Default) and config.data.train.startswith(GYM):
+        config.reward = Default("reasoning_gym")
     return config.lock()
 
 
@@ -201,6 +234,9 @@ def _converted(key: str, value: Any, default: Any) -> Any:
         if key in PLUGIN_KEYS:
             kind = "a name, file.py:name, or the function or class itself"
             return plugins.as_reference(value)
+        if key in ("data.train", "data.eval"):
+            kind = "text, or rows such as a list of dictionaries"
+            return _as_source(value)
         if key == "agent.tools":
             listed = _convert(value, tuple) if isinstance(value, str) else value
             tools = plugins.as_reference(listed if isinstance(listed, list | tuple) else [listed])
@@ -219,7 +255,7 @@ def _converted(key: str, value: Any, default: Any) -> Any:
             return _typed_for_user("user.", value, {})
         return _convert(value, type(default))
     except (KeyError, OverflowError, SyntaxError, TypeError, ValueError) as error:
-        raise UserError(f"{key} must be {kind}, not {value!r}.") from error
+        raise UserError(f"{key} must be {kind}, not {value!r:.200}.") from error
 
 
 def _nearest_key(key: str, known: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """The values that each config key may take, checked before anything is loaded or compiled."""
 
 import datetime
+import importlib.util
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -154,6 +155,8 @@ def check_config(config: ConfigDict) -> None:
         datetime.date.fromisoformat(config.data.date)
     except ValueError as error:
         raise UserError(f"data.date={config.data.date!r} must be a day as YYYY-MM-DD.") from error
+    if config.wandb.project and not importlib.util.find_spec("wandb"):
+        raise UserError("wandb.project needs `pip install 'reef_jax[wandb]'`.")
     if "" in config.sampling.stop:
         raise UserError("sampling.stop holds an empty string, which would end every reply at once.")
     if config.model.lora_rank and not config.model.lora_targets:

@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from reef_jax.core.errors import UserError, suggestion
 from reef_jax.core.records import Message, Task
 from reef_jax.tasks.cells import plain_name
 from reef_jax.tasks.code_tests import with_signature
+from reef_jax.tasks.conversations import implied_prompt, read_messages
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ NESTED_ANSWER = "reward_model.ground_truth"  # verl's.
 WORKED_SOLUTION = "solution"
 BODY = "body"  # SVAMP and ASDiv keep the story apart from its question.
 CONTEXT_NAMES = ("context", "passage", "story", "input", "choices", "options")
-ROLES = ("system", "user", "assistant")
+MEDIA_NAMES = ("image", "images", "video", "videos", "audio", "audios")
 # GSM8K's layout: the working, then the result. Any other `####` may be a Markdown heading.
 MARKED_RESULT = re.compile(r"####\s*([-$]{0,2}\.?\d[\d,./]*%?)\s*")
 LONGEST_CELL = 8_000_000  # Characters. A million tokens fit.
@@ -66,6 +67,8 @@ class Columns:
         for name, value in row.items():
             if isinstance(value, str):
                 check_length(origin, name, value)
+            elif name in MEDIA_NAMES and value:
+                raise UserError(f"{origin}: {name} holds media, and our models read only text.")
         cells = _flattened(row)
         history, question = self._question(origin, cells)
         read_from = [name for name in cells if plain_name(name) in self.question_names]
@@ -104,11 +107,16 @@ class Columns:
             for name, value in cells.items()
             if plain_name(name) in names and isinstance(value, list) and value
         }
+        if "prompt" in chats:  # TRL's and verl's rows keep the text that it was made from.
+            return chats["prompt"][:-1], _one_question(origin, chats["prompt"])
         last = {name: chat[-1]["content"] for name, chat in chats.items()}
         question = _one_value(origin, {**cells, **last}, names, "question")
         if "test_list" in cells:  # MBPP.
             text = question or _one_value(origin, cells, ("text",), "question")
             question = with_signature(text.strip(), cells)
+        if not question and not self.question and (implied := implied_prompt(origin, cells)):
+            chat = _conversation(origin, "the prompt", implied)
+            return chat[:-1], _one_question(origin, chat)
         if not question:
             raise self._no_question(origin, cells, names)
         bodies = (v for k, v in cells.items() if plain_name(k) == BODY and isinstance(v, str))
@@ -141,19 +149,19 @@ def _flattened(row: Mapping[str, Any], depth: int = 3) -> dict[str, Any]:
 
 
 def _conversation(origin: str, name: str, messages: list[Any]) -> tuple[Message, ...]:
-    turns = []
-    for message in messages:
-        match message:
-            case {"role": role, "content": str(content)} if role in ROLES:
-                turns.append({"role": role, "content": cell_text(origin, name, content)})
-            case _:
-                raise UserError(
-                    f"{origin}: {name} must be text, or messages with a role ({', '.join(ROLES)}) "
-                    f"and text as their content, but it holds {message!r:.60}."
-                )
+    turns = [
+        {**turn, "content": cell_text(origin, name, turn["content"])}
+        for turn in read_messages(origin, name, messages)
+    ]
     if turns[-1]["role"] != "user":
         raise UserError(f"{origin}: the last message in {name} must be the user's.")
     return tuple(turns)
+
+
+def _one_question(origin: str, chat: Sequence[Message]) -> str:
+    if not chat[-1]["content"].strip():
+        raise UserError(f"{origin}: no question. The user's last message is empty.")
+    return chat[-1]["content"]
 
 
 def _one_value(origin: str, row: Mapping[str, Any], names: tuple[str, ...], role: str) -> str:

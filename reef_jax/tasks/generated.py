@@ -28,6 +28,7 @@ DIFFICULTIES = {
     "word_problems_hard": Difficulty(4, 200, 12),
 }
 HELD_OUT_SHARE = 0.25
+WORKED = "completion"  # The column with a right reply, for SFT and SDFT.
 
 NAMES = ("Ana", "Ben", "Chen", "Dara", "Eli", "Farah", "Gus", "Hana", "Ivo", "Jun", "Kofi", "Lena")
 THINGS = ("apples", "beads", "books", "cards", "coins", "eggs", "marbles", "pencils", "shells")
@@ -67,9 +68,11 @@ def with_calculations(name: str, split: str, count: int) -> list[tuple[Task, Cal
     for _ in range(200 * count):
         calculation, answer = _calculation(DIFFICULTIES[name], draws)
         if _is_held_out(calculation) == (split == "eval"):
-            question = _wording(calculation, draws)
+            question, reply = _wording(calculation, draws)
             origin = f"{name}, {split} problem {len(tasks) + 1}"
-            tasks.setdefault(question, (Task(question, str(answer), origin=origin), calculation))
+            # As a column that the answer is read from, it is no part of a run's fingerprint.
+            task = Task(question, str(answer), {WORKED: reply}, origin, read_from=(WORKED,))
+            tasks.setdefault(question, (task, calculation))
         if len(tasks) == count:
             break
     return list(tasks.values())
@@ -100,12 +103,17 @@ def _is_held_out(calculation: Calculation) -> bool:
     return hashlib.sha256(repr(key).encode()).digest()[0] < 256 * HELD_OUT_SHARE
 
 
-def _wording(calculation: Calculation, draws: random.Random) -> str:
+def _wording(calculation: Calculation, draws: random.Random) -> tuple[str, str]:
+    """The question, and a reply that works it out."""
     start, changes = calculation
     name, things = draws.choice(NAMES), draws.choice(THINGS)
     story = [draws.choice(CHANGES[op]).format(name=name, n=n, things=things) for op, n in changes]
     ending = f"How many {things} does {name} have now?"
-    return " ".join([f"{name} has {start} {things}.", *story, ending])
+    total, steps = start, []
+    for operator, n in changes:
+        before, total = total, OPERATIONS[operator](total, n)
+        steps.append(f"{name} now has {before} {operator} {n} = {total} {things}.")
+    return " ".join([f"{name} has {start} {things}.", *story, ending]), "\n".join(steps)
 
 
 LOOKUPS = "lookups"

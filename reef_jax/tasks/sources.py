@@ -6,16 +6,18 @@ at types and cannot say on which line a file went wrong.
 
 import functools
 import glob
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from reef_jax.core.config import GYM, GivenRows
 from reef_jax.core.errors import UserError, suggestion
 from reef_jax.core.records import Task
 from reef_jax.core.text_files import read_json_objects, read_text, uncompressed_suffix
-from reef_jax.tasks import generated, svamp
+from reef_jax.tasks import generated, gym, svamp
 from reef_jax.tasks.cells import plain_name
 from reef_jax.tasks.columns import Columns, Row
 from reef_jax.tasks.tables import read_table
@@ -46,13 +48,27 @@ class Source:
 
     @property
     def is_file(self) -> bool:
-        is_generator = self.name in GENERATORS
-        return not is_generator and self.path.exists() and not self.path.is_dir()
+        return not self.is_generated and os.path.exists(self.path) and not self.path.is_dir()
+
+    @property
+    def is_generated(self) -> bool:
+        return self.name in GENERATORS or self.name.startswith(GYM)
 
     @property
     def has_one_split(self) -> bool:
-        """A file, or a folder that `Dataset.save_to_disk` wrote."""
-        return self.is_file or (self.path / "state.json").is_file()
+        """Rows, files, or a folder that `Dataset.save_to_disk` wrote."""
+        is_given = isinstance(self.name, GivenRows) or len(self.files) > 1
+        return is_given or self.is_file or (self.path / "state.json").is_file()
+
+    @property
+    def files(self) -> list["Source"]:
+        """Those that commas separate. A path may have a comma of its own."""
+        parts = [replace(self, name=name.strip()) for name in self.name.split(",")]
+        return parts if not self.is_file and all(part.is_file for part in parts) else [self]
+
+    def is_same(self, other: "Source") -> bool:
+        is_on_disk = self.path.exists() and other.path.exists()
+        return self.path.samefile(other.path) if is_on_disk else self.name == other.name
 
 
 def read_tasks(source: Source, limit: int = 0) -> list[Task]:
@@ -62,10 +78,23 @@ def read_tasks(source: Source, limit: int = 0) -> list[Task]:
         return GENERATORS[source.name](split, limit or GENERATED_TASKS)
     if source.name in BENCHMARKS and not source.path.exists():
         return BENCHMARKS[source.name](source.split)[: limit or None]
-    rows = _file_rows(source) if source.is_file or source.name == "-" else _data_set_rows(source)
-    if not (tasks := source.columns.tasks(rows)):
+    if source.name.startswith(GYM):
+        return gym.tasks(source.name, source.split, limit or GENERATED_TASKS)
+    if not (tasks := source.columns.tasks(_rows(source))):
         raise UserError(f"{source.name} holds no tasks.")
     return tasks[: limit or None]
+
+
+def _rows(source: Source) -> Iterable[Row]:
+    if isinstance(source.name, GivenRows):
+        return _numbered("Row", source.name.rows)
+    if source.name.startswith(GivenRows.PREFIX) and not source.path.exists():
+        raise UserError("This run's rows were given in Python. Give them again, or name a file.")
+    if source.files[0].is_file or source.name == "-":
+        return (row for file in source.files for row in _file_rows(file))
+    name, _, subset = source.name.rpartition(":")
+    has_subset = not source.path.exists() and (HUB_ID.fullmatch(name) or Path(name or "-").is_dir())
+    return _data_set_rows(replace(source, name=name, subset=subset) if has_subset else source)
 
 
 def _file_rows(source: Source) -> Iterable[Row]:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from ml_collections import ConfigDict
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Task
 from reef_jax.tasks.columns import NESTED_ANSWER, Columns
-from reef_jax.tasks.sources import GENERATORS, Source, read_tasks
+from reef_jax.tasks.sources import Source, read_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def eval_names(data: ConfigDict) -> list[str]:
     """The sets that `data.eval` lists. A path may have a comma of its own."""
     if "," not in data.eval or Source(data.eval).path.exists():
         return [data.eval or data.train]
-    names = [name.strip() for name in data.eval.split(",") if name.strip()]
+    names = [name.strip() for name in re.split(r",(?![^()]*\))", data.eval) if name.strip()]
     if not names or len(set(map(set_label, names))) < len(names):
         raise UserError(f"data.eval={data.eval} must list sets whose names differ.")
     return names
@@ -81,9 +82,9 @@ def _held_out(
     """
     train = _source(data, data.train, data.train_split)
     source = _source(data, name, data.eval_split)
-    if source.has_one_split and train.has_one_split and source.path.samefile(train.path):
+    if source.has_one_split and train.has_one_split and source.is_same(train):
         return set_aside(read_tasks(source), data.eval_size, key).held_out
-    found = read_tasks(source, data.eval_size if source.name in GENERATORS else 0)
+    found = read_tasks(source, data.eval_size if source.is_generated else 0)
     listed, distinct = (tasks[: data.eval_size or None] for tasks in (found, _distinct(found)))
     if listed == distinct:
         return distinct
