@@ -99,3 +99,46 @@ def test_async_rewards_and_verls_are_all_in_flight_at_once():
 def test_the_proposer_reads_a_rewards_feedback(lab):
     lab.run("gepa", [served.completion("New.")], {"reward": lambda task, text: (0, "Use digits.")})
     assert "Wrong. Use digits." in lab.asked()[0]
+
+
+class Counter:
+    """As TRL's `environment_factory` takes it."""
+
+    def reset(self, target, **row):
+        self.target, self.count = target, 0
+        return f" Reach {target}."
+
+    def add(self, step: int) -> int:
+        """Adds to the counter.
+
+        Args:
+            step: How much.
+        """
+        self.count += step
+        return self.count
+
+    def get_reward(self):
+        return float(self.count == self.target)
+
+
+def test_trls_environment_class_gives_tools_and_a_reward(folder, tmp_path):
+    call = [b"<tool_call>", b'{"name": "add", "arguments": {"step": 2}}', b"</tool_call>"]
+    model = served.write_reciter(tmp_path / "model", call)
+
+    def count(completions, environments):
+        return [each.count for each in environments]
+
+    rows = [{"prompt": [served.user(f"Count {n}.")], "target": n} for n in (2, 4)]
+    changes = {"env": Counter, "reward": count, "data.train": rows, "agent.max_steps": 2}
+    changes |= {"server.context": 2048, "sampling.temperature": 0.1}
+    with reef_jax.Trainer(tmp_path / "run", tiny.recipe_config("grpo", model, changes)) as trainer:
+        missed, reached = (trainer.rollouts(task)[0] for task in trainer.tasks)
+    assert (missed.rewards["env"], reached.rewards["env"]) == (0, 1)
+    assert reached.prompt == "Count 4. Reach 4."
+    assert [m["content"] for m in reached.messages if m["role"] == "tool"] == ["2", "4"]
+
+
+def test_without_the_chat_template_a_prompt_is_tokenised_as_it_stands(folder):
+    model, _ = tiny.open_model(folder, {"data.chat_template": False})
+    [prompt] = model.prompts([Task("The sky is")])
+    assert prompt.ids == model.chat.encode_text("The sky is")

@@ -112,7 +112,7 @@ FREE = (
     *("train.microbatch_rows", "train.min_row_tokens", "train.max_row_tokens", "train.logit_chunk"),
     *("sampling.slots", "server.slots", "server.prefill_tokens", "proposer.slots"),
     *("sandbox.parallel", "search.parallel", "checkpoint.", "eval.every", "release.every"),
-    *("eval.before_from", "rollout.keep"),
+    *("eval.before_from", "rollout.keep", "reward_workers", "wandb.", "openenv.url"),
     *("reward_timeout", "search.scorer_timeout", "endpoint.attempts"),
     *("endpoint.timeout", "proposer.timeout", "executor.timeout"),
 )
@@ -120,7 +120,7 @@ FREE = (
 AFTER_THE_START = (
     *("seed", "steps", "optimizer.", "loss.", "train."),
     *("rollout.prompts", "rollout.group_size", "rollout.shuffle_rewards", "sampling.temperature"),
-    "rollout.advantage",
+    *("rollout.advantage", "rollout.whiten", "teacher.", "sft.", "dpo."),
 )
 
 

@@ -3,8 +3,10 @@
 import functools
 import hashlib
 import inspect
+import logging
 import queue
 import re
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -17,14 +19,18 @@ from reef_jax.core.config import with_defaults
 from reef_jax.core.endpoint import Json, in_parallel
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.plugins import Caller
-from reef_jax.core.records import Checked, Message, Task
+from reef_jax.core.records import Checked, Message, Metrics, Task
 from reef_jax.sandbox import Sandbox
-from reef_jax.tasks import math_answers
+from reef_jax.tasks import gym, math_answers
 from reef_jax.tasks.code_tests import Tested, check_suites, run_tests, suite_of
+from reef_jax.tasks.rubric import OpenJudge, RubricJudge
 from reef_jax.tasks.symbolic import SymbolicChecker
+
+logger = logging.getLogger(__name__)
 
 STATED_EXPRESSION = re.compile(r"(?i:answer)(?: is:?|:)[\s*]{0,4}(.{1,300}?)\**\.?[ ]*$", re.M)
 PARALLEL_CALLS = 32  # Of a reward that is `async`, or verl's.
+LONG_WAIT = 2.0  # Seconds, in one batch.
 LARGEST_SCORE = 1e30  # Well within float32, in which the loss and the curves hold it.
 PROSE = re.compile(r"(?<![\\{a-z])[a-z]{2,} [a-z]{2,} [a-z]{2,}", re.IGNORECASE)
 
@@ -36,6 +42,7 @@ class Case(NamedTuple):
     response: str
     earlier: Sequence[Message] = ()  # The episode's own messages before that last reply.
     token_ids: Sequence[int] = ()
+    environment: Any = None  # The episode's instance.
 
 
 @dataclass
@@ -58,6 +65,13 @@ class Reward:
         self._free: queue.LifoQueue[Caller] = queue.LifoQueue()
         for caller in self._callers:
             self._free.put(caller)
+        self._seconds: list[float] = []
+        self._may_advise = ":" in self.name and self.workers == 1 and type(self) is Reward
+
+    def take_seconds(self) -> Metrics:
+        """Spent in it since the last time that this was asked. Batches that overlap add up."""
+        spent, self._seconds = self._seconds, []
+        return {f"time/reward/{self._short_name}": sum(spent)} if spent else {}
 
     def close(self) -> None:
         for caller in self._callers:
@@ -87,6 +101,19 @@ class Reward:
 
     def check_all(self, cases: Sequence[Case]) -> list[Checked]:
         """A function that fails, hangs or returns NaN stops the run."""
+        started, worked = time.perf_counter(), time.process_time()
+        checked = self._check_all(cases)
+        self._seconds.append(seconds := time.perf_counter() - started)
+        if self._may_advise and seconds > LONG_WAIT + time.process_time() - worked:
+            self._may_advise = False
+            logger.warning(
+                "%s mostly waits, for one reply at a time. If it is safe for threads, set "
+                "reward_workers=32, or make it async.",
+                self._label,
+            )
+        return checked
+
+    def _check_all(self, cases: Sequence[Case]) -> list[Checked]:
         workers = min(self.workers, len(cases))
         values = (
             in_parallel(self._value, cases, workers) if workers > 1 else map(self._value, cases)
@@ -158,7 +185,7 @@ class TrlReward(Reward):
         if tasks:
             _by_keyword(self._label, self.function, self._arguments([Case(tasks[0], "")], [{}]))
 
-    def check_all(self, cases: Sequence[Case]) -> list[Checked]:
+    def _check_all(self, cases: Sequence[Case]) -> list[Checked]:
         if not cases:
             return []
         logged: list[Json] = [{} for _ in cases]
@@ -196,6 +223,7 @@ class TrlReward(Reward):
             ],
             "completion_ids": [list(case.token_ids) for case in cases],
             "trainer_state": self._state,
+            "environments": [case.environment for case in cases],
             "log_metric": lambda name, value: log_extra(name, [value] * len(cases)),
             "log_extra": log_extra,
         }
@@ -238,8 +266,15 @@ class WeightedRewards(Reward):
             part.check_golds(tasks)
 
     def check_all(self, cases: Sequence[Case]) -> list[Checked]:
-        by_part = [part.check_all(cases) for part in self._parts]
-        return list(map(self._summed, zip(*by_part, strict=True)))
+        """The parts that are safe for threads run side by side, after the others."""
+        done = {id(part): part.check_all(cases) for part in self._parts if part.workers == 1}
+        others = [part for part in self._parts if part.workers > 1]
+        results = in_parallel(lambda part: part.check_all(cases), others, len(self._parts))
+        done |= zip(map(id, others), results, strict=True)
+        return list(map(self._summed, zip(*(done[id(p)] for p in self._parts), strict=True)))
+
+    def take_seconds(self) -> Metrics:
+        return {name: value for part in self._parts for name, value in part.take_seconds().items()}
 
     def _summed(self, checked: Sequence[Checked]) -> Checked:
         named: Json = {}
@@ -329,6 +364,27 @@ def _code_reward(name: str, sandbox: Sandbox) -> Reward:
     return Reward(name, score, check_tasks=check, workers=sandbox.workers)
 
 
+class GymReward(Reward):
+    """reasoning-gym's own scorers. They give a wrong answer some credit, which is only logged."""
+
+    def _check_all(self, cases: Sequence[Case]) -> list[Checked]:
+        credits = self.function([(case.task, case.response) for case in cases])
+        values = ({"score": float(credit >= 1), "credit": credit} for credit in credits)
+        return list(map(self._checked, values, cases))
+
+
+class JudgeReward(Reward):
+    def __init__(self, judge: RubricJudge) -> None:
+        super().__init__("judge", judge, workers=PARALLEL_CALLS)
+        self._judge = judge
+
+    def _value(self, case: Case) -> Any:
+        return self._judge(case.task, case.response, case.earlier)
+
+    def close(self) -> None:
+        self._judge.close()
+
+
 BUILT_IN_REWARDS: dict[str, Callable[[ConfigDict], Reward]] = {
     "math": lambda _: Reward(
         "math", math_reward, lambda gold: math_answers.read_gold(gold) is not None
@@ -336,16 +392,24 @@ BUILT_IN_REWARDS: dict[str, Callable[[ConfigDict], Reward]] = {
     "math_verify": lambda _: _symbolic_reward(),
     "code": lambda config: _code_reward("code", Sandbox(config.sandbox)),
     "code_partial": lambda config: _code_reward("code_partial", Sandbox(config.sandbox)),
+    "reasoning_gym": lambda config: GymReward(
+        "reasoning_gym", gym.Scorer(config.sandbox), check_tasks=gym.check_tasks
+    ),
     "random": lambda _: Reward("random", random_reward),
 }
 
 
 def load_reward(
-    names: str, config: ConfigDict | None = None, timeout_key: str = "reward_timeout"
+    names: str,
+    config: ConfigDict | None = None,
+    timeout_key: str = "reward_timeout",
+    open_judge: OpenJudge | None = None,
 ) -> Reward:
+    """`open_judge` loads a local model, if reward=judge needs one."""
     config, parts = with_defaults({}) if config is None else config, []
+    shipped = BUILT_IN_REWARDS | {"judge": lambda own: JudgeReward(RubricJudge(own, open_judge))}
     for name in plugins.members(names):
-        found = plugins.find("reward", name, BUILT_IN_REWARDS)
+        found = plugins.find("reward", name, shipped)
         parts.append(
             _users_reward(name, found, config, timeout_key) if ":" in name else found(config)
         )
@@ -368,6 +432,6 @@ def _users_reward(name: str, function: Any, config: ConfigDict, timeout_key: str
     if kind is Reward:
         plugins.check_takes(label, function, "task", "response_text")
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    workers = PARALLEL_CALLS if is_async or kind is VerlReward else 1
+    workers = config.reward_workers or (PARALLEL_CALLS if is_async or kind is VerlReward else 1)
     limits: Json = {"workers": workers, "timeout": config[timeout_key], "timeout_key": timeout_key}
     return kind(name, plugins.with_config(function, config), **limits)
