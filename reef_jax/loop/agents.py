@@ -41,6 +41,16 @@ def checked_harness(
     return harness
 
 
+def open_environment(config: ConfigDict, timeout_key: str = "reward_timeout") -> Environment:
+    return Environment.from_config(config, timeout_key, _local_judge)
+
+
+def _local_judge(config: ConfigDict, stack: contextlib.ExitStack) -> Endpoint:
+    from reef_jax.loop.models import open_judge
+
+    return open_judge(config, stack)
+
+
 def released_files(workdir: str | None, release: str) -> dict[str, str] | None:
     """None where harness.folder counts: without a run, or if its releases hold only weights."""
     if not workdir:
@@ -91,7 +101,7 @@ class SearchPlan:
         with recipe_code(config):
             self.recipe = recipe() if isinstance(recipe, type) else recipe
         limit = min(("reward_timeout", "search.scorer_timeout"), key=config.__getitem__)
-        self.env = Environment.from_config(config, limit)
+        self.env = open_environment(config, limit)
         if len(eval_names(config.data)) > 1:
             logger.warning(
                 "A search keeps every set of data.eval unseen, but scores only the first."

@@ -5,6 +5,7 @@ The simplest shows the task and takes one reply, which the reward or the task's 
 """
 
 import contextlib
+import functools
 import inspect
 import logging
 import re
@@ -22,8 +23,12 @@ from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.plugins import Caller
 from reef_jax.core.records import Checked, Message, Outcome, Task
 from reef_jax.rollouts.episodes import ANSWERED, Episode, Verifier
+from reef_jax.rollouts.openenv import OpenEnv
+from reef_jax.rollouts.tools import Tool, function_tool
 from reef_jax.sandbox import Sandbox
+from reef_jax.tasks.conversations import ROLES
 from reef_jax.tasks.rewards import Case, Reward, checked_score, load_reward
+from reef_jax.tasks.rubric import OpenJudge
 
 Grade = Callable[[Task, Episode, Path], tuple[float | None, str]]  # A score, and its feedback.
 logger = logging.getLogger(__name__)
@@ -35,9 +40,6 @@ ENDINGS = {
     "timeout": "It ran out of time.",
     "crash": "It crashed.",
 }
-
-
-ROLES = ("system", "user", "assistant", "tool")
 
 
 class SingleTurn:
@@ -63,7 +65,7 @@ class GuessNumber:
         return Outcome(f"{'Higher' if guess < self._secret else 'Lower'} than {guess}.")
 
 
-ENVIRONMENTS = {"guess_number": GuessNumber}
+ENVIRONMENTS = {"guess_number": GuessNumber, "openenv": OpenEnv}
 
 
 class ScorerError(RunError):
@@ -84,19 +86,20 @@ class Instance:
 
     def __init__(self, kind: Any, config: ConfigDict, task: Task) -> None:
         self._kind, self._config, self._task = kind, config, task
-        self._own: Any = None
+        self.own: Any = None
+        self.tools: list[Tool] = []
         self._label = f"env={config.env}" if kind is not SingleTurn else ""
         self._caller = Caller(self._label, config.reward_timeout) if self._label else None
 
     def reset(self) -> list[Message]:
-        self._own = self._call(self._kind)
-        opening = self._call(self._own.reset, self._task)
-        if not (messages := self._messages(opening, self._own.reset)):
-            raise plugins.refusal(self._label, self._own.reset, "gave no first message")
+        self.own = self._call(self._kind)
+        opening = self._call(self.own.reset, self._task)
+        if not (messages := self._messages(opening, self.own.reset)):
+            raise plugins.refusal(self._label, self.own.reset, "gave no first message")
         return messages
 
     def step(self, reply: str) -> Outcome:
-        step = self._own.step
+        step = self.own.step
         result = self._call(step, reply)
         if not (
             isinstance(result, tuple | list) and 3 <= len(result) <= 3 + isinstance(result, Outcome)
@@ -112,8 +115,12 @@ class Instance:
             str(feedback or ""),
         )
 
+    def give_up(self) -> list[Outcome]:
+        """For an episode that ended with no reply to step on."""
+        return []
+
     def close(self) -> None:
-        own, self._own = self._own, None
+        own, self.own = self.own, None
         if self._caller:
             self._caller.close(getattr(own, "close", None))
 
@@ -131,6 +138,43 @@ class Instance:
             return list(map(dict, observation))
         cause = f"must give text, or messages with a role and text content, not {observation!r:.80}"
         raise plugins.refusal(self._label, method, cause)
+
+
+class TrlInstance(Instance):
+    """TRL's kind has `reset(**row)`, public methods as tools, and perhaps `get_reward()`."""
+
+    NO_TOOLS = ("reset", "get_reward", "close")
+
+    @staticmethod
+    def fits(kind: Any) -> bool:
+        if not (isinstance(kind, type) and hasattr(kind, "reset")):
+            return False
+        found = inspect.signature(kind.reset).parameters.values()
+        takes_row = any(each.kind == each.VAR_KEYWORD for each in found)
+        takes_task = hasattr(kind, "step") and any(each.name == "task" for each in found)
+        return (takes_row or hasattr(kind, "get_reward")) and not takes_task
+
+    def reset(self) -> list[Message]:
+        self.own, messages = self._call(self._kind), self._task.messages()
+        self.tools = [
+            function_tool(name, self._label, getattr(self.own, name), self._config, self._caller)
+            for name, _ in inspect.getmembers(self._kind, inspect.isroutine)
+            if name[0] != "_" and name not in self.NO_TOOLS
+        ]
+        row = {"prompt": messages, **self._task.columns}
+        more = self._call(functools.partial(self.own.reset, **row))
+        return [
+            *messages[:-1],
+            {"role": "user", "content": f"{messages[-1]['content']}{more or ''}"},
+        ]
+
+    def step(self, reply: str) -> Outcome:
+        if not (method := getattr(self.own, "get_reward", None)):
+            return Outcome(done=True)
+        return Outcome((), checked_score(self._label, method, self._call(method), self._task), True)
+
+    def give_up(self) -> list[Outcome]:
+        return [self.step("")]
 
 
 def _is_message(value: Any) -> bool:
@@ -164,22 +208,31 @@ class Environment:
     grade: Grade | None = None  # In place of the reward.
     is_forgiving: bool = False  # A broken reward leaves an episode unscored, for a judge to score.
     known: Checked | None = None  # The reward's word on one reply, if it was asked about a batch.
+    is_trls: bool = False
     _open: set[Instance] = field(default_factory=set)
 
     @classmethod
-    def from_config(cls, config: ConfigDict, timeout_key: str = "reward_timeout") -> Self:
+    def from_config(
+        cls, config: ConfigDict, timeout_key: str = "reward_timeout", judge: OpenJudge | None = None
+    ) -> Self:
+        reward = functools.partial(load_reward, config.reward, config, timeout_key, judge)
         if not config.env:
-            return cls(config, load_reward(config.reward, config, timeout_key))
+            return cls(config, reward())
         kind, label = plugins.find("env", config.env, ENVIRONMENTS), f"env={config.env}"
         plugins.check_takes(label, kind)
-        for name, argument in (("reset", "task"), ("step", "reply")):
+        is_trls = TrlInstance.fits(kind)
+        if is_trls and config.agent.command:
+            raise UserError(f"{label}'s methods are tools of our own agent. Unset agent.command.")
+        if is_trls and not (config.reward or hasattr(kind, "get_reward")):
+            raise plugins.refusal(label, kind, "has no get_reward(), so it needs a `reward`")
+        for name, argument in () if is_trls else (("reset", "task"), ("step", "reply")):
             if not (isinstance(kind, type) and callable(method := getattr(kind, name, None))):
                 raise plugins.refusal(label, kind, f"must be a class with {name}({argument})")
             is_plain = inspect.isfunction(inspect.getattr_static(kind, name))
             plugins.check_takes(label, method, *["self"] * is_plain, argument)
-        return cls(
-            config, load_reward(config.reward, config, timeout_key) if config.reward else None, kind
-        )
+        if isinstance(kind, type) and issubclass(kind, OpenEnv):
+            kind.check(config)
+        return cls(config, reward() if config.reward else None, kind, is_trls=is_trls)
 
     def close(self) -> None:
         """Also the episodes that a run which has stopped leaves behind."""
@@ -206,7 +259,9 @@ class Environment:
 
     @contextlib.contextmanager
     def start(self, task: Task) -> Iterator[Instance]:
-        self._open.add(instance := Instance(self.kind, self.config, task))
+        self._open.add(
+            instance := (TrlInstance if self.is_trls else Instance)(self.kind, self.config, task)
+        )
         try:
             yield instance
         finally:
@@ -241,6 +296,8 @@ class Environment:
             if self.grade:
                 with _scoring():
                     return Checked(*self.grade(task, last, workspace))
+            if self.kind is SingleTurn and not (checker or self.reward):
+                return Checked(None, ending)
             if last.end_reason not in ANSWERED or not (checker or self.reward):
                 return Checked(0.0, ending)
             if checker:

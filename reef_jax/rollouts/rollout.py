@@ -74,6 +74,8 @@ def rollout(
         asked = (messages := instance.reset())[-1]
         if agent.harness.files:
             messages[-1] = {**asked, "content": agent.harness.expand(asked["content"])}
+        if instance.tools and isinstance(agent, ToolAgent):
+            agent = replace(agent, extra_tools=[*agent.extra_tools, *instance.tools])
         given = len(messages)
         while True:
             turn_seed = seed + len(replies)
@@ -86,6 +88,7 @@ def rollout(
                 last.answer
             )
             if last.end_reason not in ANSWERED:
+                outcomes += instance.give_up()
                 break
             outcomes.append(outcome := instance.step(last.answer))
             if outcome.done or len(outcomes) == env.config.rollout.max_turns:
@@ -93,7 +96,7 @@ def rollout(
             messages = [*messages, *said, *cast(Sequence[Message], outcome.observation)]
         turns = [reply.sampled for reply in replies if reply.sampled]
         drawn = [token for turn in turns for token in turn.token_ids]
-        case = Case(task, last.response, [*messages[given:], *said[:-1]], drawn)
+        case = Case(task, last.response, [*messages[given:], *said[:-1]], drawn, instance.own)
         reward, feedback, parts = env.score(case, last, workspace, outcomes)
     whole = [*(last.opening or messages), *said]
     is_unfinished = last.end_reason == "answer" and not outcomes[-1].done
@@ -285,9 +288,11 @@ class Rollouts:
             cases = {
                 at: Case(prompt.task, reply.response, (), reply.sampled.token_ids)
                 for at, (prompt, reply) in enumerate(share)
-                if reply.sampled and not prompt.task.columns.get("checker")
+                if env.reward and reply.sampled and not prompt.task.columns.get("checker")
             }
-            known = dict(zip(cases, env.check_all(list(cases.values())), strict=True))
+            known = dict(
+                zip(cases, env.check_all(list(cases.values())) if cases else (), strict=True)
+            )
             jobs = [(*pair, known.get(at)) for at, pair in enumerate(share)]
             if len(cases) == len(share):
                 return list(map(one, jobs))

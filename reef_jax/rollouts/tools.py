@@ -73,11 +73,17 @@ class Tool:
 
 def users_tools(config: ConfigDict) -> list[Tool]:
     """The functions that `agent.tools` refers to. They run in this process, with its rights."""
-    return [_users_tool(each, config) for each in config.agent.tools if ":" in each]
+    references = ((each, f"agent.tools={each}") for each in config.agent.tools if ":" in each)
+    return [
+        function_tool(each.rpartition(":")[2], label, plugins.find("agent.tools", each), config)
+        for each, label in references
+    ]
 
 
-def _users_tool(reference: str, config: ConfigDict) -> Tool:
-    label, function = f"agent.tools={reference}", plugins.find("agent.tools", reference)
+def function_tool(
+    name: str, label: str, function: Any, config: ConfigDict, shared: Caller | None = None
+) -> Tool:
+    """With `shared`, it is called on the thread of the environment that it belongs to."""
     arguments, schema = _described(label, function)
     call = plugins.with_config(function, config)
 
@@ -89,12 +95,12 @@ def _users_tool(reference: str, config: ConfigDict) -> Tool:
         named = {name: getattr(checked, f"{name}_") for name in given}
         with contextlib.closing(Caller(label, config.reward_timeout)) as caller:
             try:
-                result = caller(functools.partial(call, **named))
+                result = (shared or caller)(functools.partial(call, **named))
             except UserError as error:
                 raise ToolError(f"{type(error.__cause__).__name__}: {error.__cause__}") from error
         return result if isinstance(result, str) else json.dumps(result, default=str)
 
-    name, use = reference.rpartition(":")[2], inspect.getdoc(function) or ""
+    use = inspect.getdoc(function) or ""
     return Tool(
         name, use, dict.fromkeys(schema["properties"]), schema.get("required", ()), run, schema
     )

@@ -31,7 +31,8 @@ SETTING = (
     *("seed", "model.name", "endpoint.model", "data.system_prompt", "data.thinking"),
     *("sampling.", "agent.", "sandbox.", "search.repeats"),
 )
-ENVIRONMENT = ("env", "reward_weights", "user.")  # These count only where they are set.
+# These count only where they are set.
+ENVIRONMENT = ("env", "reward_weights", "user.", "judge.rubric", "openenv.")
 LONGEST_REJECTED = 600
 
 
@@ -86,6 +87,7 @@ class Step:
         values = flatten(self.config)
         keys = {k: v for k, v in values.items() if k.startswith(SETTING) or k == "reward"}
         keys |= {k: v for k, v in values.items() if k.startswith(ENVIRONMENT) and v}
+        keys |= {} if self.config.data.chat_template else {"data.chat_template": False}
         keys |= {"rollout.max_turns": self.config.rollout.max_turns} if self.config.env else {}
         return _hashed(keys, fingerprint(self.tasks.select) + self.weights)
 
@@ -94,7 +96,8 @@ class Step:
     ) -> list[Trajectory]:
         """With `grade`, each task gets one answer, and that scores it in place of the reward."""
         env = replace(self.runner.env, is_forgiving=is_forgiving)
-        traces = self.runner(jobs, replace(env, kind=SingleTurn, grade=grade) if grade else env)
+        graded = replace(env, kind=SingleTurn, is_trls=False, grade=grade)
+        traces = self.runner(jobs, graded if grade else env)
         traces = [replace(each, release=each.release or self.release) for each in traces]
         self.spent.update(cost_of(traces))
         self.trajectories += traces
