@@ -1,8 +1,10 @@
 import functools
 import itertools
+import json
 import logging
 import os
 import pkgutil
+import subprocess
 import tempfile
 from collections import namedtuple
 from pathlib import Path
@@ -121,3 +123,24 @@ def data_dir():
     if not os.environ.get("REEF_DATA_DIR"):
         pytest.skip("The data is not in the repository: set REEF_DATA_DIR (docs/development.md)")
     return Path(os.environ["REEF_DATA_DIR"])
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """Hands a job to transformers, PEFT or TRL, in their own environment."""
+    python = os.environ.get("REEF_REFERENCE_PYTHON")
+    if not python:
+        pytest.skip("needs the reference environment: run `make parity`")
+    driver = Path(__file__).parents[1] / "third_party" / "transformers_reference.py"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([python, driver], **pipes) as process:
+
+        def ask(job, **arguments):
+            print(
+                json.dumps({"job": job, **arguments}, default=str), file=process.stdin, flush=True
+            )
+            return json.loads(process.stdout.readline())
+
+        yield ask
+
+

@@ -13,7 +13,6 @@ import reef_jax
 
 pytestmark = pytest.mark.parity
 
-DRIVER = Path(__file__).parents[1] / "third_party" / "transformers_reference.py"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE, TEMPERATURE = 1e-3, 0.8
 CHATS = [
@@ -48,23 +47,6 @@ RANDOM_MODELS = {
     "llama3": {"model_type": "llama", "rope_parameters": LLAMA3_ROPE},
     "llama_with_biases": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
 }
-
-
-@pytest.fixture(scope="module")
-def reference():
-    python = os.environ.get("REEF_REFERENCE_PYTHON")
-    if not python:
-        pytest.skip("needs the reference environment: run `make parity`")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([python, DRIVER], **pipes) as process:
-
-        def ask(job, **arguments):
-            print(
-                json.dumps({"job": job, **arguments}, default=str), file=process.stdin, flush=True
-            )
-            return json.loads(process.stdout.readline())
-
-        yield ask
 
 
 @pytest.fixture(params=[*RANDOM_MODELS, SMOLLM2])

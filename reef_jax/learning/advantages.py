@@ -1,6 +1,7 @@
 """Rewards and teachers' log-probs to advantages, on the host. A reward of None is unscored."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from reef_jax.core import plugins
 from reef_jax.core.endpoint import Scores
-from reef_jax.core.records import Trajectory
+from reef_jax.core.records import Sample, Trajectory
 
 STD_EPSILON = 1e-6
 
@@ -43,7 +44,24 @@ def rloo(rewards: np.ndarray) -> np.ndarray:
     return group_advantages(rewards.tolist(), normalize_std=False) * count / max(1, count - 1)
 
 
-ADVANTAGES = {"grpo": grpo, "rloo": rloo}
+def reinforce(rewards: np.ndarray) -> np.ndarray:
+    """No baseline from the group, which may then be one reply."""
+    return rewards
+
+
+def whitened(samples: Sequence[Sample]) -> list[Sample]:
+    """Standardised over all trained tokens of a batch (REINFORCE++, arXiv:2501.03262)."""
+    by_token = [np.broadcast_to(s.advantage, len(s.token_ids))[list(s.mask)] for s in samples]
+    values = np.concatenate([[], *by_token])
+    if len(set(values)) < 2:
+        return [replace(sample, advantage=0.0) for sample in samples]
+    mean, deviation = values.mean(), np.sqrt(values.var(ddof=1) + 1e-8)
+    return [
+        replace(s, advantage=((np.array(s.advantage) - mean) / deviation).tolist()) for s in samples
+    ]
+
+
+ADVANTAGES = {"grpo": grpo, "rloo": rloo, "reinforce": reinforce}
 OfGroup = Callable[[Sequence[float | None], Sequence[Trajectory]], list[Advantage]]
 
 
@@ -214,3 +232,30 @@ def token_advantages(
 ) -> np.ndarray:
     """The earlier form, which teaches through the sampled token alone."""
     return np.add(advantage, teacher_weight * (teacher_logp - old_logp))
+
+
+SMALLEST_REST = 1e-6  # A float32 log-prob cannot resolve less.
+
+
+def divergence_advantages(
+    logp: np.ndarray, teacher_logp: np.ndarray, kind: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """A divergence at each position, over k tokens and one bucket for the rest of the vocabulary.
+
+    Also minus its derivative in each of the k log-probs. As those tokens' advantages, these give
+    the divergence's own gradient.
+    """
+
+    def with_rest(head: np.ndarray) -> np.ndarray:
+        mass = np.exp(head.astype(np.float64)).clip(1e-30)
+        rest = 1 - mass.sum(axis=-1, keepdims=True)
+        return np.concatenate([mass, rest.clip(SMALLEST_REST)], axis=-1)
+
+    p, q = with_rest(logp), with_rest(teacher_logp)
+    middle = (p + q) / 2
+    terms, slopes = {
+        "forward": (q * np.log(q / p), -q / p),
+        "reverse": (p * np.log(p / q), np.log(p / q)),
+        "js": ((p * np.log(p / middle) + q * np.log(q / middle)) / 2, np.log(p / middle) / 2),
+    }[kind]
+    return terms.sum(axis=-1), -p[..., :-1] * (slopes[..., :-1] - slopes[..., -1:])

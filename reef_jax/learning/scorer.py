@@ -34,7 +34,7 @@ class LocalScorer:
 
     def __call__(self, queries: Sequence[Query], top_k: int = 0) -> list[Scores]:
         wanted = [0 if query.ids is None else query.ids.shape[-1] for query in queries]
-        width = bucket(max([top_k, *wanted]), smallest=FEWEST_IDS)
+        width = min(bucket(max([top_k, *wanted]), smallest=FEWEST_IDS), self.policy.usable_ids)
         samples = [_as_sample(query, width) for query in queries]
         packing, scores = packing_for(self.train, self.policy), {}
         if all(query.last_only for query in queries):  # A judge's are short, and much alike.

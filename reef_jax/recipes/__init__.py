@@ -18,11 +18,16 @@ from reef_jax.recipes.weights.distil import Distil
 from reef_jax.recipes.weights.grpo import Grpo
 from reef_jax.recipes.weights.openclaw import OpenClaw
 from reef_jax.recipes.weights.sao import Sao
+from reef_jax.recipes.weights.supervised import Dpo, Sft
+from reef_jax.recipes.weights.teach import Teach
 from reef_jax.rollouts.tools import users_tools
 from reef_jax.store.run_directory import RunDirectory
 
 SHIPPED_RECIPES: dict[str, type[Recipe]] = {
     "grpo": Grpo,
+    "sft": Sft,
+    "dpo": Dpo,
+    "teach": Teach,
     "sao": Sao,
     "ttt_discover": Discover,
     "guidance_ttt": GuidedDiscover,

@@ -85,6 +85,7 @@ class WeightRecipe(Recipe):
     runs_tasks: ClassVar[bool] = True  # It has training and held-out tasks.
     uses_harness: ClassVar[bool] = True  # Its rollouts, and its evaluation, have harness.folder.
     is_supervised: ClassVar[bool] = False
+    reads_targets: ClassVar[bool] = False  # It samples no reply to a training task.
     is_asynchronous: ClassVar[bool] = False  # Its rollouts go on during an update.
     compares_groups: ClassVar[bool] = False  # It reads rollout.advantage and process.scorer.
 
@@ -109,6 +110,10 @@ class WeightRecipe(Recipe):
 
     def prepare(self, draw_curves: Callable[[int, Metrics], None]) -> None:
         """Work that comes before the first step. It is called again after every restart."""
+
+    def measure(self, weights: Weights) -> Metrics:
+        """Held-out figures of its own, such as a loss. They are taken whenever `eval` is due."""
+        return {}
 
     def note_updates(self, count: int) -> None:
         """So many were applied to the weights since `sample`."""
@@ -142,6 +147,11 @@ class WeightRecipe(Recipe):
         return config.rollout.prompts
 
     @classmethod
+    def needs_reward(cls, config: ConfigDict) -> bool:
+        """If training does not, `reward` may be empty."""
+        return not cls.reads_targets
+
+    @classmethod
     def has_auxiliary_model(cls, config: ConfigDict) -> bool:
         return False
 
@@ -158,7 +168,11 @@ class WeightRecipe(Recipe):
             config.rollout,
             config.gate.policy not in NO_GATE,
         )
-        unread = [key for key in ("process.scorer", "rollout.shuffle_rewards") if config[key]]
+        unread = [
+            key
+            for key in ("process.scorer", "rollout.shuffle_rewards", "rollout.whiten")
+            if config[key]
+        ]
         unread += ["rollout.advantage"] * (rollout.advantage != with_defaults({}).rollout.advantage)
         if is_served:
             refuse(

@@ -1,6 +1,6 @@
 """GRPO and its variants: sample a group for each prompt, and compare its members' rewards.
 
-Dr. GRPO, DAPO, GSPO and RLOO are settings of this file and of `learning.losses`.
+Dr. GRPO, DAPO, GSPO, RLOO, REINFORCE++ and CISPO are settings of this file and of the losses.
 """
 
 from __future__ import annotations
@@ -16,7 +16,13 @@ from reef_jax.core import hosts
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Group, Metrics, Sample, Stream, Trajectory
-from reef_jax.learning.advantages import Advantage, has_spread, load_advantage, overlong_penalty
+from reef_jax.learning.advantages import (
+    Advantage,
+    has_spread,
+    load_advantage,
+    overlong_penalty,
+    whitened,
+)
 from reef_jax.recipes.base import Batch, WeightRecipe
 from reef_jax.recipes.weights import process_rewards
 from reef_jax.recipes.weights.process_rewards import ProcessRewards, RewardModel
@@ -38,7 +44,7 @@ class Grpo(WeightRecipe):
     def check(cls, config: ConfigDict) -> None:
         load_advantage(config)
         process_rewards.check(config)
-        if config.rollout.group_size < 2:
+        if config.rollout.group_size < 2 - (config.rollout.advantage == "reinforce"):
             raise UserError(
                 f"rollout.group_size={config.rollout.group_size}, but GRPO compares the replies to "
                 "a prompt with each other. Use 2 or more."
@@ -72,7 +78,7 @@ class Grpo(WeightRecipe):
         else:
             advantages = self._advantages(kept, rewards)
         samples = [s for at, own in enumerate(advantages) for s in self._samples(at, kept[at], own)]
-        return Batch(samples, sampled, cursor, metrics)
+        return Batch(whitened(samples) if rollout.whiten else samples, sampled, cursor, metrics)
 
     def _rewards(self, group: Group, shuffler: np.random.Generator) -> list[float | None]:
         rewards = list(map(self._shaped, group.trajectories))

@@ -1,0 +1,174 @@
+"""On-policy distillation: the student samples, and a teacher scores those same tokens.
+
+The teacher is a larger model (OPD), or the starting model shown a demonstration (SDFT), or a slow
+copy of the student shown a right reply from the same group (SDPO).
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from reef_jax.core.endpoint import Scorer, query_for
+from reef_jax.core.errors import ContextError, UserError
+from reef_jax.core.records import Group, Sample, Trajectory
+from reef_jax.learning.advantages import divergence_advantages
+from reef_jax.recipes.base import Batch, Memory, WeightRecipe, refuse
+from reef_jax.rollouts.rollout import describe, needs_engine
+from reef_jax.tasks.conversations import demonstration
+
+if TYPE_CHECKING:
+    from reef_jax.loop.parts import Parts
+    from reef_jax.model.decoder import Weights
+
+Taught = tuple[Sample, tuple[int, ...]]  # With the prompt that its teacher reads.
+
+
+class Teach(WeightRecipe):
+    keys = {
+        "teacher.kind": "model",  # Or demonstration, or peer.
+        "teacher.model": "",  # For model: a hub id, a folder or a run, with the policy's tokenizer.
+        # sampled is the reverse KL at the sampled token. forward, reverse and js are over the
+        # likeliest tokens, the teacher's for forward and else the student's, and one bucket.
+        "teacher.divergence": "sampled",
+        "teacher.top_k": 100,
+        "teacher.importance_cap": 2.0,  # For those three, on the trainer's over the sampler's odds.
+        "teacher.follow": 0.0,  # How far the teacher moves towards the student at each step.
+        "teacher.prompt": "{question}\n\nA right reply is:\n{reply}\n\nNow write your own reply.",
+    }
+    positive = ("teacher.top_k", "teacher.importance_cap")
+    choices = {
+        "teacher.kind": ("model", "demonstration", "peer"),
+        "teacher.divergence": ("sampled", "forward", "reverse", "js"),
+    }
+
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
+        teacher, is_other = config.teacher, config.teacher.kind == "model"
+        refuse(
+            (is_other != bool(teacher.model), "teacher.model and teacher.kind=model go together."),
+            (is_other and teacher.follow, "Another model cannot follow. Set teacher.follow=0."),
+            (teacher.follow > 1, f"teacher.follow={teacher.follow} may not exceed 1."),
+            (
+                not all(field in teacher.prompt for field in ("{question}", "{reply}")),
+                "teacher.prompt must hold {question} and {reply}.",
+            ),
+            (
+                not is_other and needs_engine(config),
+                f"teacher.kind={teacher.kind} shows one reply, so it takes no env and no tools.",
+            ),
+            (
+                teacher.kind == "peer" and config.rollout.group_size < 2,
+                "teacher.kind=peer needs a rollout.group_size of 2 or more.",
+            ),
+            (
+                teacher.divergence != "sampled"
+                and config.train.epochs * config.train.minibatches > 1,
+                f"teacher.divergence={teacher.divergence} takes one update on each batch. Set "
+                "train.epochs and train.minibatches to 1.",
+            ),
+        )
+
+    @classmethod
+    def needs_reward(cls, config: ConfigDict) -> bool:
+        return config.teacher.kind == "peer"
+
+    @classmethod
+    def build(cls, parts: Parts) -> Self:
+        return cls(parts)
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts.config, parts.prompts, parts.rollouts)
+        teacher, self._model, self._scorer = self.config.teacher, parts.model, parts.scorer
+        for task in parts.splits.train * (teacher.kind == "demonstration"):
+            demonstration(task)
+        self._other = parts.frozen_scorer("teacher") if teacher.model else None
+        # The tensors in which the teacher differs from the student.
+        self._own = {} if self._other else dict(parts.starting_weights)
+        if self.config.model.lora_rank:
+            self._own = {name: own for name, own in self._own.items() if name not in parts.base}
+
+    def sample(self, weights: Weights, cursor: int) -> Batch:
+        started, rate, own = time.perf_counter(), self.config.teacher.follow, self._own
+        groups = self.draw(weights, cursor)
+        metrics = describe(groups, time.perf_counter() - started)
+        if rate:
+            own = {name: old + rate * (weights[name] - old) for name, old in own.items()}
+        taught = [each for at, group in enumerate(groups) for each in self._taught(at, group)]
+        teacher = self._other or self._scorer(weights | own)
+        samples, gaps = (
+            self._advantages(self._scorer(weights), teacher, taught) if taught else ([], [])
+        )
+        metrics["teacher/replies"] = len({id(sample.source) for sample in samples})
+        if samples:
+            trained = [gap[list(s.mask)] for s, gap in zip(samples, gaps, strict=True)]
+            metrics["loss"] = metrics["teacher/divergence"] = np.concatenate(trained).mean()
+        self._own = own
+        return Batch(samples, groups, cursor + len(groups), metrics)
+
+    def _taught(self, number: int, group: Group) -> list[Taught]:
+        taught = []
+        for trajectory in group.trajectories:
+            prompt: tuple[int, ...] = ()
+            if not self._other:
+                if (reply := self._right_reply(group, trajectory)) is None:
+                    continue
+                prompt = self._prompt(trajectory, reply, group.prompt.task.origin)
+            taught += [(sample, prompt) for sample in trajectory.samples(group=number)]
+        return taught
+
+    def _right_reply(self, group: Group, student: Trajectory) -> str | None:
+        """Shown its own reply, a teacher would only copy it."""
+        if self.config.teacher.kind == "demonstration":
+            return demonstration(group.prompt.task).messages[-1]["content"]
+        least = self.config.eval.pass_reward
+        scored = (t for t in group.trajectories if t is not student and t.reward is not None)
+        right = sorted((t for t in scored if not t.fails(least)), key=lambda t: t.is_truncated)
+        return right[0].answer if right else None
+
+    def _prompt(self, student: Trajectory, reply: str, origin: str) -> tuple[int, ...]:
+        *earlier, asked = student.messages[: student.opening]
+        pieces = self.config.teacher.prompt.split("{reply}")
+        text = reply.join(piece.replace("{question}", asked["content"]) for piece in pieces)
+        room = self._model.policy.settings.architecture.context - len(student.token_ids)
+        try:
+            return self._model.chat.encode([*earlier, {**asked, "content": text}], max_tokens=room)
+        except ContextError as error:
+            raise UserError(f"{origin}: the teacher's prompt does not fit. {error}") from error
+
+    def _advantages(
+        self, student: Scorer, teacher: Scorer, taught: Sequence[Taught]
+    ) -> tuple[list[Sample], list[np.ndarray]]:
+        """The samples, and the divergence at each of their tokens."""
+        settings, samples = self.config.teacher, [sample for sample, _ in taught]
+        asked = [query_for(*each) for each in taught]
+        if settings.divergence == "sampled":
+            gaps = [s.behaviour_logp - t.logp for s, t in zip(samples, teacher(asked), strict=True)]
+            return [replace(s, advantage=-gap) for s, gap in zip(samples, gaps, strict=True)], gaps
+        sides = [(student, list(map(query_for, samples))), (teacher, asked)]
+        is_forward = settings.divergence == "forward"
+        (chooser, own), (other, others) = sides[::-1] if is_forward else sides
+        chosen = chooser(own, settings.top_k)
+        read = other([replace(q, ids=c.top_ids) for q, c in zip(others, chosen, strict=True)])
+        done, gaps = [], []
+        for sample, first, second in zip(samples, chosen, read, strict=True):
+            pair = (
+                (second.at_ids, first.top_logp) if is_forward else (first.top_logp, second.at_ids)
+            )
+            gap, pulls = divergence_advantages(*pair, settings.divergence)
+            odds = np.exp((second if is_forward else first).logp - sample.behaviour_logp)
+            pulls *= np.minimum(odds, settings.importance_cap)[:, None]
+            done.append(replace(sample, topk_ids=first.top_ids, topk_advantages=pulls))
+            gaps.append(gap)
+        return done, gaps
+
+    def remember(self) -> Memory:
+        return Memory({}, self._own if self.config.teacher.follow else None)
+
+    def recall(self, memory: Memory) -> None:
+        self._own = memory.arrays or self._own
