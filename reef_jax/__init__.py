@@ -16,11 +16,14 @@ from reef_jax.core.config_checks import check_config
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Group, Outcome, Sample, Task, Trajectory
 from reef_jax.judging.gate import Gate
+from reef_jax.loop.run import launched
+from reef_jax.loop.trainer import Trainer
 from reef_jax.recipes.base import Batch, HarnessRecipe, Memory, WeightRecipe
 from reef_jax.recipes.harness.patches import UnusableError
 from reef_jax.recipes.harness.proposer import shown
 from reef_jax.recipes.harness.step import Step
 from reef_jax.recipes.weights.grpo import Grpo
+from reef_jax.rollouts.openenv import OpenEnv
 from reef_jax.tasks.rewards import math_reward
 
 __version__ = "0.1.0"
@@ -31,11 +34,13 @@ __all__ = [
     "Grpo",
     "HarnessRecipe",
     "Memory",
+    "OpenEnv",
     "Outcome",
     "RunError",
     "Sample",
     "Step",
     "Task",
+    "Trainer",
     "Trajectory",
     "UnusableError",
     "UserError",
@@ -51,7 +56,6 @@ compat.install()
 
 def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     """Runs or resumes `config` in `workdir`, and returns what it writes to `summary.json`."""
-    from reef_jax.loop.run import launched
 
     def work() -> dict[str, Any]:
         check_config(whole := with_defaults(config))

@@ -1,20 +1,27 @@
 """Stores the tensors of releases by content hash, opens them if it holds, and exports them."""
 
+import contextlib
+import functools
+import hashlib
 import json
+import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import filelock
 import numpy as np
 
+from reef_jax.checkpoints.peft_adapter import CONFIG_FILE, TENSOR_FILE, Adapter, read_adapter_config
 from reef_jax.core import hosts
 from reef_jax.core.errors import UserError
 from reef_jax.core.releases import BaseModel, Lora, Release, ReleaseWeights
 from reef_jax.core.text_files import remove_folder
 from reef_jax.model.tensor_files import (
     SETTINGS_FILES,
+    ModelFolder,
     NamedTensors,
     TensorFolder,
     find_model,
@@ -23,6 +30,7 @@ from reef_jax.model.tensor_files import (
     save_file,
     write_tensors,
 )
+from reef_jax.store.run_directory import RunDirectory
 
 
 class ReleaseTensors(NamedTuple):
@@ -52,7 +60,7 @@ def open_stored(root: Path, content_hash: str) -> TensorFolder:
 def open_base(base: BaseModel) -> TensorFolder:
     if not base.content_hash:
         raise UserError("This run's model is behind a URL, so its weights cannot be inspected.")
-    return _verified(TensorFolder(find_model(base.name, base.revision).path), base.content_hash)
+    return _verified(TensorFolder(find_base(base.name, base.revision).path), base.content_hash)
 
 
 def open_release(root: Path, weights: ReleaseWeights) -> ReleaseTensors:
@@ -67,6 +75,53 @@ def open_trained(root: Path, weights: ReleaseWeights) -> TensorFolder:
     if weights.tensors_hash:
         return open_stored(root, weights.tensors_hash)
     return open_base(weights.base)
+
+
+def find_base(name: str, revision: str | None = None, *, weights: bool = True) -> ModelFolder:
+    """A model, or what an earlier stage made: a run's release, or an adapter with its base.
+
+    Those two are merged into a cache, and `revision` pins them, so the cache can be made again.
+    """
+    path = Path(name).expanduser().resolve()
+    is_run = bool(name) and (path / "releases").is_dir()
+    if not (is_run or (name and (path / CONFIG_FILE).is_file())):
+        return find_model(name, revision, weights=weights)
+    if hosts.in_step():
+        raise UserError(f"Several hosts cannot merge {name}. Use `reef-jax export` first.")
+    if is_run:
+        release = (run := RunDirectory.existing(path)).releases().find(revision or "head")
+        pinned, made = release.id, f"{release.weights}"
+        write = functools.partial(_write_release, run.weights, release.weights, dtype="float32")
+    else:
+        content = b"".join((path / each).read_bytes() for each in (CONFIG_FILE, TENSOR_FILE))
+        pinned = made = hashlib.sha256(content).hexdigest()[:16]
+        if revision not in (None, pinned):
+            raise UserError(f"The adapter in {name} has changed since a run began with it.")
+        write = functools.partial(_write_adapted, path)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reef_jax" / "models"
+    merged = cache / hashlib.sha256(made.encode()).hexdigest()[:16]
+    cache.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{merged}.lock"):
+        if not merged.exists():
+            with _staged(merged) as staging:
+                write(staging)
+    return ModelFolder(merged, str(path), pinned)
+
+
+def _write_adapted(folder: Path, out: Path) -> None:
+    config = read_adapter_config(folder)
+    base = find_base(config.get("base_model_name_or_path") or "", config.get("revision")).path
+    adapter = Adapter(folder, tensors := TensorFolder(base))
+    if untied := adapter.names - tensors.shapes.keys():
+        raise UserError(f"{folder} changes the tied {min(untied)}. Merge it with PEFT first.")
+
+    def adapted(name: str, tensor: np.ndarray) -> np.ndarray:
+        new, change = adapter.replacement(name), adapter.addition(name)
+        return (tensor if new is None else new).astype(np.float32) + (
+            0 if change is None else change
+        )
+
+    _write_model(out, base, ((name, adapted(name, tensor)) for name, tensor in tensors), "float32")
 
 
 def _verified(tensors: TensorFolder, content_hash: str) -> TensorFolder:
@@ -85,19 +140,28 @@ def export_release(root: Path, release: Release, out: str, *, adapter: bool, dty
         raise UserError(f"{out} already exists and is not an empty folder. Choose another.")
     if adapter and not weights.lora:
         raise UserError("This run trained all parameters, so it has no adapter. Omit --adapter.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        staging = Path(scratch, "export")
-        staging.mkdir()
+    with _staged(target) as staging:
         if adapter and weights.lora and weights.tensors_hash:
             stored = open_stored(root, weights.tensors_hash)
             _write_adapter(staging, weights.base, stored, weights.lora, dtype)
         else:
-            model, extra = open_release(root, weights)
-            tensors = _merged(model, extra, weights.lora) if extra and weights.lora else model
-            settings = find_model(weights.base.name, weights.base.revision, weights=False).path
-            _write_model(staging, settings, tensors, dtype)
+            _write_release(root, weights, staging, dtype=dtype)
+
+
+@contextlib.contextmanager
+def _staged(target: Path) -> Iterator[Path]:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+        (staging := Path(scratch, "export")).mkdir()
+        yield staging
         staging.replace(target)
+
+
+def _write_release(root: Path, weights: ReleaseWeights, out: Path, *, dtype: str) -> None:
+    model, extra = open_release(root, weights)
+    tensors = _merged(model, extra, weights.lora) if extra and weights.lora else model
+    settings = find_base(weights.base.name, weights.base.revision, weights=False).path
+    _write_model(out, settings, tensors, dtype)
 
 
 def _merged(base: TensorFolder, adapter: TensorFolder, lora: Lora) -> NamedTensors:

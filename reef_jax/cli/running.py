@@ -67,25 +67,29 @@ def with_interval(figures: Mapping[str, Any], name: str) -> str:
 
 def lines_about(summary: dict[str, Any], workdir: str) -> Iterator[str]:
     if "list_rate_last_20" in summary:
-        yield (_homework(summary))
+        yield _homework(summary)
     elif "evals" in summary:
         for label, own in summary["evals"].items():
             yield from _scores({f"eval_{name}": value for name, value in own.items()} | own, label)
     elif summary["eval_size"]:
         yield from _scores(summary)
+    for name, own in summary.get("measured", {}).items():
+        yield "Held-out {}: {before:.3f} before, {after:.3f} after.".format(
+            name.removeprefix("eval/").replace("_", " "), **own
+        )
     if "proposals" in summary:
-        yield (_search(summary, workdir))
+        yield _search(summary, workdir)
     if "best_score" in summary:
-        yield (_discovery(summary, workdir))
+        yield _discovery(summary, workdir)
     if scorer := summary.get("step_scorer"):
         yield (
             f"The step scorer on {scorer['steps']} held-out steps: "
             f"{with_interval(scorer, 'accuracy')}; one label alone gets {scorer['majority']:.3f}."
         )
     if counts := summary.get("trajectories"):
-        yield (f"Episodes: {', '.join(f'{n} {cause}' for cause, n in counts.items())}.")
-    yield (summary["audit"])
-    yield (f"Curves: tensorboard --logdir {shlex.quote(os.path.join(workdir, 'tensorboard'))}")
+        yield f"Episodes: {', '.join(f'{n} {cause}' for cause, n in counts.items())}."
+    yield summary["audit"]
+    yield f"Curves: tensorboard --logdir {shlex.quote(os.path.join(workdir, 'tensorboard'))}"
 
 
 def _scores(summary: dict[str, Any], label: str = "") -> Iterator[str]:

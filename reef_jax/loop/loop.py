@@ -7,7 +7,9 @@ goes back to what was saved, drops the later metrics, and takes those steps agai
 
 import contextlib
 import functools
+import hashlib
 import itertools
+import json
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -52,6 +54,7 @@ class Loop:
         """What was logged after step `resume_after` is dropped."""
         self._config, self._run, self._resume_after = config, run, resume_after
         self._logged: dict[str, int] = {}  # Each scenario's last step.
+        self._wandb: Any = None
         if resume_after is not None:
             self.catch_up(None)
 
@@ -63,9 +66,8 @@ class Loop:
             cluster = hosts.in_step()
             if cluster and error is not cluster.shared_error and not isinstance(error, UserError):
                 cluster.abandon(error)
-            if isinstance(
-                error, RunError | UserError
-            ):  # SIGTERM, or a broken plug-in, costs no step.
+            # SIGTERM, or a broken plug-in, costs no step.
+            if isinstance(error, RunError | UserError):
                 stage.save(is_stopping=True)
             raise
         if report := stage.commit(candidate):
@@ -81,6 +83,33 @@ class Loop:
     @hosts.on_leader
     def draw(self, step: int, metrics: Metrics) -> None:
         self._log.board.draw(step, metrics)
+        self._mirror(step, metrics)
+
+    def close(self) -> None:
+        if self._wandb:
+            self._wandb.finish()
+
+    def _mirror(self, step: int, metrics: Metrics) -> None:
+        """To Weights & Biases. Its counter cannot go back, as a resume does, so ours is a key."""
+        if not (project := self._config.wandb.project):
+            return
+        if not self._wandb:
+            import wandb
+
+            try:
+                self._wandb = wandb.init(
+                    project=project,
+                    name=self._run.path.name,
+                    id=hashlib.sha256(str(self._run.path).encode()).hexdigest()[:16],
+                    dir=self._run.disk,
+                    config=json.loads(json.dumps(self._config.to_dict())),
+                    resume="allow",
+                    reinit="create_new",
+                )
+            except wandb.Error as error:
+                raise UserError(f"wandb.project={project}: {error}") from error
+            self._wandb.define_metric("*", step_metric="step")
+        self._wandb.log({"step": step, **metrics})
 
     @functools.cached_property
     def _log(self) -> MetricsLog:
@@ -100,6 +129,7 @@ class Loop:
         write_rollouts(self._run.rollouts, report.step, kept)
         log.write_step(report.step, report.metrics, prefix=prefix, **report.labels)
         self._logged[scenario] = report.step
+        self._mirror(report.step, {prefix + name: value for name, value in report.metrics.items()})
         for tag, text in report.texts.items():
             log.board.show_text(report.step, prefix + tag, text)
 

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from reef_jax.checkpoints.release_tensors import open_release
+from reef_jax.checkpoints.release_tensors import find_base, open_release
 from reef_jax.core.chat import Chat, render_prompts
+from reef_jax.core.config import with_overrides
 from reef_jax.core.config_checks import check_config
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Prompt, Task, sampling_settings
@@ -24,7 +25,7 @@ from reef_jax.model.architecture import Architecture, read_architecture
 from reef_jax.model.decoder import DecoderSettings, Policy, Weights, in_compute_type
 from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.sharding import Issue, issue_here, make_mesh
-from reef_jax.model.tensor_files import ModelFolder, TensorFolder, find_model
+from reef_jax.model.tensor_files import ModelFolder, TensorFolder
 from reef_jax.sampling.engine import Conversations, Engine, HeldWeights
 from reef_jax.sampling.local_endpoint import LocalEndpoint
 from reef_jax.sampling.sampler import Sampler
@@ -46,7 +47,7 @@ class Model:
 
     @functools.cached_property
     def tensors(self) -> TensorFolder:
-        tensors = TensorFolder(find_model(self.folder.name, self.folder.revision).path)
+        tensors = TensorFolder(find_base(self.folder.name, self.folder.revision).path)
         model_weights.check_base_tensors(self.policy, tensors)
         return tensors
 
@@ -111,7 +112,7 @@ def find_for_run(config: ConfigDict, run: RunDirectory | None) -> ModelFolder:
     """A run keeps to its first commit: a later one may have another template or other weights."""
     name, asked = config.model.name, config.model.revision
     revision = (run and run.revision_of(name, asked)) or asked or None
-    folder = find_model(name, revision, weights=False)
+    folder = find_base(name, revision, weights=False)
     if asked and folder.revision is None:
         raise UserError(f"model.revision is for a hub id, but model.name={name} is a folder.")
     if run:
@@ -125,14 +126,16 @@ def open_model(
     base: BaseModel | None = None,
     *,
     run: RunDirectory | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Model:
     """The model that the config names, or else a release's `base`. `run` must be locked."""
     folder = (
-        find_model(base.name, base.revision, weights=False) if base else find_for_run(config, run)
+        find_base(base.name, base.revision, weights=False) if base else find_for_run(config, run)
     )
     architecture = read_architecture(folder.path)
-    chat = Chat(folder.path, thinking=config.data.thinking, date=config.data.date)
-    policy = make_policy(config, architecture, chat.vocabulary, lora)
+    data = config.data
+    chat = Chat(folder.path, thinking=data.thinking, date=data.date, is_bare=not data.chat_template)
+    policy = make_policy(config, architecture, chat.vocabulary, lora, devices)
     sampler = Sampler(policy, chat.end_ids, chat.decode, config.sampling.slots)
     return Model(config, folder, chat, sampler)
 
@@ -189,3 +192,15 @@ def start_engine(model: Model, weights: Weights, stack: contextlib.ExitStack) ->
     return LocalEndpoint(
         engine, model.policy, model.chat, sampling_settings(model.config.sampling), context, held
     )
+
+
+def open_judge(config: ConfigDict, stack: contextlib.ExitStack) -> LocalEndpoint:
+    """`judge.model`, or a frozen copy of the base. On one device, it cannot deadlock the policy."""
+    if jax.process_count() > 1:
+        raise UserError("On several hosts, reward=judge needs judge.url.")
+    own: dict[str, Any] = {"mesh.data": 1, "mesh.fsdp": 1, "mesh.tensor": 1, "sampling.stop": ()}
+    own |= {"sampling.min_new_tokens": 0, "data.chat_template": True}
+    own |= {"model.name": config.judge.model, "model.revision": ""} if config.judge.model else {}
+    prepare_runtime()
+    model = open_model(with_overrides(config, own), None, devices=jax.local_devices()[:1])
+    return start_engine(model, model.load_base(model.policy.settings.dtype), stack)

@@ -13,13 +13,14 @@ from ml_collections import ConfigDict
 
 from reef_jax.core.config import with_overrides
 from reef_jax.core.endpoint import Endpoint, Scorer
+from reef_jax.core.errors import UserError
 from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.core.records import Prompt, Task
 from reef_jax.core.releases import BaseModel
 from reef_jax.learning.scalar_model import ScalarLearner
 from reef_jax.learning.scorer import LocalScorer
 from reef_jax.loop import models
-from reef_jax.loop.agents import checked_harness
+from reef_jax.loop.agents import checked_harness, open_environment
 from reef_jax.model.decoder import Weights
 from reef_jax.model.sharding import Issue, issue_here
 from reef_jax.model.weights import new_adapter
@@ -53,14 +54,22 @@ class Parts:
     def model(self) -> models.Model:
         return models.open_model(self.config, models.configured_lora(self.config), run=self.run)
 
+    @property
+    def _is_scored(self) -> bool:
+        config = self.config
+        return bool(config.reward or config.env or self.recipe.needs_reward(config))
+
     @functools.cached_property
     def env(self) -> Environment:
-        return self.stack.enter_context(contextlib.closing(Environment.from_config(self.config)))
+        if not self._is_scored:
+            return Environment(self.config, None)
+        return self.stack.enter_context(contextlib.closing(open_environment(self.config)))
 
     @functools.cached_property
     def splits(self) -> Splits:
         splits, inputs = splits_of_run(self.config.data, self.run.recorded())
-        for tasks in (splits.train, splits.held_out, *splits.other_sets.values()):
+        train = [] if getattr(self.recipe, "reads_targets", False) else splits.train
+        for tasks in (train, splits.held_out, *splits.other_sets.values()):
             self.env.check(tasks)
         self.inputs |= inputs
         return splits
@@ -75,7 +84,7 @@ class Parts:
         return self.model.prompts(tasks, in_engine=in_engine or bool(self.rollouts.harness.files))
 
     def evaluator(self) -> Evaluator | None:
-        if not (self.recipe.runs_tasks and self.splits.held_out):
+        if not (self.recipe.runs_tasks and self.splits.held_out and self._is_scored):
             return None
         others = {label: self._rendered(each) for label, each in self.splits.other_sets.items()}
         return Evaluator(self.config, self._rendered(self.splits.held_out), self.rollouts, others)
@@ -156,6 +165,20 @@ class Parts:
     def keep_frozen(self, name: str, identity: BaseModel, weights: Weights) -> None:
         """Releases list this model, and the run is void if its weights change in memory."""
         self.frozen[name] = FrozenModel(identity, weights)
+
+    def frozen_scorer(self, name: str) -> Scorer:
+        """The model that `<name>.model` gives. It reads the policy's tokens."""
+        own = {"model.name": self.config[name].model, "model.revision": ""}
+        model = models.open_model(with_overrides(self.config, own), None, run=self.run)
+        if not model.chat.has_tokens_of(self.model.chat):
+            raise UserError(
+                f"{name}.model={own['model.name']} has another tokenizer than model.name, so it "
+                "cannot score the policy's tokens. Take a model of the same family."
+            )
+        weights, identity = model.load_base(model.policy.settings.dtype), model.identity()
+        self.inputs[f"{name}.model"] = identity.fingerprint
+        self.keep_frozen(name, identity, weights)
+        return LocalScorer(self.config.train, model.policy, weights)
 
     def frozen_endpoint(self, name: str) -> Endpoint:
         """The judge or the executor: at its URL, or its own local model, or else the base."""

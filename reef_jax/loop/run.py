@@ -1,11 +1,13 @@
 """The driver that gives a recipe tasks: `run`. Also `eval`, which scores as a run does."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ml_collections import ConfigDict
 
@@ -14,12 +16,17 @@ from reef_jax.core import hosts, plugins, preemption
 from reef_jax.core.endpoint import Endpoint, Json
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.releases import ReleaseWeights
-from reef_jax.loop.agents import SearchPlan, checked_harness, open_agent, released_files
+from reef_jax.loop.agents import (
+    SearchPlan,
+    checked_harness,
+    open_agent,
+    open_environment,
+    released_files,
+)
 from reef_jax.loop.loop import Loop
 from reef_jax.loop.search import Search
 from reef_jax.recipes import checked_recipe, find_recipe
-from reef_jax.recipes.base import recipe_code
-from reef_jax.rollouts.environments import Environment
+from reef_jax.recipes.base import WeightRecipe, recipe_code
 from reef_jax.rollouts.evaluation import Evaluator, evaluate_side, examine
 from reef_jax.rollouts.harness import Harness
 from reef_jax.rollouts.rollout import Rollouts, Runner
@@ -27,6 +34,10 @@ from reef_jax.store.files import exists, read_json, write_json
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import store_tree
 from reef_jax.tasks.splits import load_held_out, load_other_sets
+
+if TYPE_CHECKING:
+    from reef_jax.loop.parts import Parts
+    from reef_jax.loop.training import Training
 
 T = TypeVar("T")
 
@@ -63,19 +74,26 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> Json:
 
 def drive(stage: Any, done: int) -> Json:
     """Steps a `Training` or a `Search` that has taken `done` steps to its end."""
-    loop = Loop(stage.config, stage.run, resume_after=done)
-    stage.start(loop)
-    if stage.has_more():
-        hosts.on_leader(stage.run.summary_file.unlink)(missing_ok=True)
-    while stage.has_more():
-        loop.step(stage)
-    return stage.finish(loop)
+    with contextlib.closing(Loop(stage.config, stage.run, resume_after=done)) as loop:
+        stage.start(loop)
+        if stage.has_more():
+            hosts.on_leader(stage.run.summary_file.unlink)(missing_ok=True)
+        while stage.has_more():
+            loop.step(stage)
+        return stage.finish(loop)
 
 
 def _train(config: ConfigDict, run: RunDirectory, stack: contextlib.ExitStack) -> Json:
+    parts, recipe, evaluator = build_training(config, run, stack)
+    with preemption.listening(), contextlib.closing(resume(parts, recipe, evaluator)) as stage:
+        return drive(stage, stage.progress.step)
+
+
+def build_training(
+    config: ConfigDict, run: RunDirectory, stack: contextlib.ExitStack
+) -> tuple[Parts, WeightRecipe, Evaluator | None]:
     from reef_jax.learning.losses import load_loss
     from reef_jax.loop.parts import Parts
-    from reef_jax.loop.training import Training
 
     parts = Parts(config, run, stack, find_recipe(config))
     _ = load_loss(config), parts.env  # A wrong plug-in is refused before the model is opened.
@@ -83,21 +101,21 @@ def _train(config: ConfigDict, run: RunDirectory, stack: contextlib.ExitStack) -
     with recipe_code(config):
         recipe = parts.recipe.build(parts)
     parts.record()
-    with (
-        preemption.listening(),
-        contextlib.closing(Training(parts, run, recipe, evaluator)) as stage,
-    ):
-        parts.forget_base()
-        if (
-            not stage.progress.step
-            and exists(run.summary_file)
-            and read_json(run.summary_file)["steps"]
-        ):
-            raise UserError(
-                f"{run.path} holds a finished run whose checkpoints are gone, and starting again "
-                "would overwrite its metrics. Choose another --workdir."
-            )
-        return drive(stage, stage.progress.step)
+    return parts, recipe, evaluator
+
+
+def resume(parts: Parts, recipe: WeightRecipe, evaluator: Evaluator | None) -> Training:
+    from reef_jax.loop.training import Training
+
+    stage, summary = Training(parts, parts.run, recipe, evaluator), parts.run.summary_file
+    parts.forget_base()
+    if not stage.progress.step and exists(summary) and read_json(summary)["steps"]:
+        stage.close()
+        raise UserError(
+            f"{parts.run.path} holds a finished run whose checkpoints are gone, and starting again "
+            "would overwrite its metrics. Choose another --workdir."
+        )
+    return stage
 
 
 def _search(config: ConfigDict, run: RunDirectory, stack: contextlib.ExitStack) -> Json:
@@ -134,7 +152,7 @@ def score(config: ConfigDict, workdir: str | None = None, release: str = "head")
     if not config.data.eval_size:
         raise UserError("data.eval_size=0 turns evaluation off. Give it the number of tasks.")
     with contextlib.ExitStack() as stack:
-        env = stack.enter_context(contextlib.closing(Environment.from_config(config)))
+        env = stack.enter_context(contextlib.closing(open_environment(config)))
         tasks, others = load_held_out(config.data), load_other_sets(config.data)
         for each in (tasks, *others.values()):
             env.check(each)

@@ -47,6 +47,7 @@ class Progress:
     version: int = 0  # Updates applied.
     non_finite_streak: int = 0
     spent: Metrics = field(default_factory=dict)  # Of a budget.
+    measured_before: Metrics = field(default_factory=dict)  # By the recipe, at step 0.
 
 
 def take_step(
@@ -72,7 +73,7 @@ def take_step(
         "speed/tokens_per_s": metrics.get("tokens/sampled", 0) / (ended - started),
     }
     batch = batch._replace(cursor=batch.cursor or cursor + len(batch.groups))
-    return state, batch, metrics | learned | timing
+    return state, batch, learned | metrics | timing
 
 
 class Training:
@@ -108,15 +109,19 @@ class Training:
         self.recipe.close()
         self._saves.close()
 
-    def start(self, loop: Loop) -> None:
+    def start(self, loop: Loop, *, has_bar: bool = True) -> None:
         config, progress = self.config, self.progress
         with recipe_code(config):
             self.recipe.prepare(loop.draw)
         if progress.step == 0 and self._evaluator:
             loop.draw(0, self._first_evaluation())
+        if progress.step == 0 and (measured := self._measure()):
+            progress.measured_before = measured
+            loop.draw(0, measured)
         if self.has_more():
             self._take_up_rollback()
-            shown = {"unit": "step", "desc": "Training", "disable": not hosts.is_leader()}
+            is_shown = has_bar and hosts.is_leader()
+            shown = {"unit": "step", "desc": "Training", "disable": not is_shown}
             self._bar = tqdm(total=config.steps, initial=progress.step, **shown)
 
     def has_more(self) -> bool:
@@ -125,6 +130,7 @@ class Training:
     def propose(self, given: None) -> tuple[Batch, Metrics]:
         hosts.check_stop()
         if reward := self._env.reward:
+            reward.take_seconds()  # Those of an evaluation.
             epoch = self.progress.cursor / max(1, len(getattr(self.recipe, "prompts", ())))
             reward.note_progress(self.progress.step, self.config.steps, epoch)
         self.state, batch, metrics = take_step(
@@ -139,9 +145,11 @@ class Training:
         progress.version += int(metrics["updates/applied"])
         self._watch(metrics)
         metrics["version"] = progress.version
-        if self._evaluator and self._is_due(self.config.eval.every):
+        if reward := self._env.reward:
+            metrics |= reward.take_seconds()
+        if self._is_due(self.config.eval.every):
             with contextlib.suppress(preemption.PreemptedError):  # The step is still saved.
-                metrics |= self._evaluate()
+                metrics |= self._measure() | (self._evaluate() if self._evaluator else {})
         self.release(metrics)
         self._bar.set_postfix(
             {name: metrics.get(f"{name}/mean") for name in ("reward", "length")}, refresh=False
@@ -178,9 +186,12 @@ class Training:
             stored = (read_json(run.evaluation_file(step)) for step in (0, progress.step))
             label = set_label(eval_names(self.config.data)[0])
             scores = compare_sets(label, *(Evaluation(**content) for content in stored))
+        if before := progress.measured_before:
+            after = self._measure()
+            scores["measured"] = {k: {"before": v, "after": after[k]} for k, v in before.items()}
         self._saves.wait()
-        for name, (weights, before) in self._frozen.items():  # The audit reads only their files.
-            if hash_in_memory(weights) != before:
+        for name, (weights, digest) in self._frozen.items():  # The audit reads only their files.
+            if hash_in_memory(weights) != digest:
                 raise RunError(f"The {name}'s weights changed in memory. The run is void.")
         moved = audit(run.weights, self._first, run.releases().find(progress.release))
         counts = {"steps": progress.step, "updates": progress.version}
@@ -209,7 +220,9 @@ class Training:
                 f"{progress.step}. None of them changed the weights. Check the scale of the "
                 "rewards, or lower optimizer.learning_rate."
             )
-        is_flat = metrics.get("groups/no_spread") == 1 and not config.process.scorer
+        is_flat = metrics.get("groups/no_spread") == 1 and not (
+            config.process.scorer or config.rollout.whiten or metrics.get("teacher/divergence")
+        )
         self._steps_without_spread = (self._steps_without_spread + 1) * is_flat
         if self._steps_without_spread == min(STEPS_BEFORE_WARNING, config.steps):
             logger.warning(
@@ -234,6 +247,10 @@ class Training:
             return Evaluation(**stored).metrics()
         logger.info("Scoring %d held-out tasks.", len(self._evaluator.prompts))
         return self._evaluate()
+
+    def _measure(self) -> Metrics:
+        with recipe_code(self.config):
+            return self.recipe.measure(self.learner.weights(self.state))
 
     def _evaluate(self) -> Metrics:
         assert self._evaluator

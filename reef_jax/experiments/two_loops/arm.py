@@ -238,7 +238,7 @@ class TrainingTurn(Training):
             name: getattr(self.progress, name) for name in ("step", "cursor", "spent")
         }
 
-    def start(self, loop: Loop) -> None:
+    def start(self, loop: Loop, *, has_bar: bool = False) -> None:
         self.recipe.prepare(loop.draw)
         self._meter.read()
 

@@ -1,0 +1,161 @@
+"""A weight recipe one step at a time, for a notebook. It leaves an ordinary run directory."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar, cast
+
+from ml_collections import ConfigDict
+
+from reef_jax.core.config import flatten, load_config, with_defaults
+from reef_jax.core.endpoint import Json
+from reef_jax.core.errors import UserError
+from reef_jax.core.records import Message, Metrics, Stream, Task, Trajectory, sampling_settings
+from reef_jax.loop.loop import Loop
+from reef_jax.loop.run import build_training, launched, resume
+from reef_jax.recipes import checked_recipe
+from reef_jax.store.files import write_json
+from reef_jax.store.metrics import read_metrics
+from reef_jax.store.run_directory import RunDirectory
+from reef_jax.tasks.rewards import Case
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _as_a_run(method: Method) -> Method:
+    """With JAX's settings as in a run, whatever the notebook's own are."""
+
+    @functools.wraps(method)
+    def wrapped(self: "Trainer", *arguments: Any, **keywords: Any) -> Any:
+        if self.is_closed:
+            raise UserError("This trainer is closed. Trainer(workdir) opens its run again.")
+        return launched(lambda: method(self, *arguments, **keywords))
+
+    return cast(Method, wrapped)
+
+
+class Trainer:
+    is_closed = False
+
+    def __init__(
+        self,
+        workdir: str | os.PathLike[str],
+        config: ConfigDict | str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Starts or resumes a run. With no config it takes the run's own, or else `quickstart`."""
+        from reef_jax.model.runtime import prepare_runtime
+
+        self._run, self._stack, self._draws = RunDirectory(workdir), contextlib.ExitStack(), 0
+        if config is None and self._run.config_file.exists():
+            config = self._run.config()
+        if config is None or isinstance(config, str):
+            self.config = load_config(config or "quickstart", overrides)
+        else:
+            self.config = with_defaults(flatten(config) | flatten(overrides or {}))
+        prepare_runtime()
+        self._planned, self._loop = self.config.steps, cast(Loop | None, None)
+        self._open()
+
+    @_as_a_run
+    def _open(self) -> None:
+        if checked_recipe(self.config).changes != "weights" or self.config.experiment:
+            raise UserError("A Trainer steps a weight recipe. Give this config to reef_jax.run.")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._run.lock())
+            self._run.check_resumable(self.config)
+            self._parts, recipe, self._evaluator = build_training(self.config, self._run, stack)
+            self._stage = resume(self._parts, recipe, self._evaluator)
+            stack.callback(self._stage.close)
+            self._stack = stack.pop_all()
+
+    @property
+    def steps(self) -> int:
+        return self._stage.progress.step
+
+    @property
+    def tasks(self) -> Sequence[Task]:
+        return self._parts.splits.train
+
+    @property
+    def history(self) -> list[Metrics]:
+        return read_metrics(self._run.metrics_file)
+
+    @property
+    def weights(self) -> Mapping[str, Any]:
+        return self._stage.learner.weights(self._stage.state)
+
+    @_as_a_run
+    def sample(self, prompt: str | Sequence[Message], count: int = 1, **settings: Any) -> list[str]:
+        """Replies of the present weights. `settings` are keys of `sampling`, such as `top_k`."""
+        *history, asked = [{"content": prompt}] if isinstance(prompt, str) else prompt
+        drawn = self._parts.rollouts.replies(
+            *self._request(Task(asked["content"], history=history), count, settings)
+        )
+        return [reply.response for reply in drawn]
+
+    @_as_a_run
+    def rollouts(self, task: Task, count: int = 1, **settings: Any) -> Sequence[Trajectory]:
+        """Whole episodes with their rewards, as training would draw them."""
+        self._parts.env.check([task])
+        return self._parts.rollouts(*self._request(task, count, settings))[0].trajectories
+
+    def _request(self, task: Task, count: int, settings: Json) -> tuple[Any, ...]:
+        """Its seed is of a stream that training does not use, so looking changes no curve."""
+        self._draws += 1
+        chosen = dataclasses.replace(sampling_settings(self.config.sampling), **settings)
+        seed = (self.config.seed, Stream.SAMPLE_COMMAND, self._draws)
+        return self.weights, self._parts.model.prompts([task]), count, chosen, seed
+
+    @_as_a_run
+    def score(self, task: Task, reply: str) -> float | None:
+        if not self._parts.env.reward:
+            raise UserError("This config has no reward. `rollouts` scores whole episodes.")
+        return self._parts.env.check_all([Case(task, reply)])[0].score
+
+    @_as_a_run
+    def evaluate(self) -> Json:
+        """The held-out figures of the present weights."""
+        report = self._evaluator(dict(self.weights)).report() if self._evaluator else {}
+        return report | self._stage.recipe.measure(dict(self.weights))
+
+    @_as_a_run
+    def step(self) -> Metrics:
+        """It may go on past `config.steps`."""
+        self.config.steps = max(self._planned, self.steps + 2)  # So that this is not the last.
+        self._run.summary_file.unlink(missing_ok=True)
+        self._started().step(self._stage)
+        return self.history[-1]
+
+    def _started(self) -> Loop:
+        if not self._loop:
+            loop = Loop(self.config, self._run, resume_after=self.steps)
+            self._stage.start(self._stack.enter_context(contextlib.closing(loop)), has_bar=False)
+            self._loop = loop
+        return self._loop
+
+    @_as_a_run
+    def finish(self) -> Json:
+        """Releases, evaluates and audits the present weights, closes, and returns the summary."""
+        loop, self.config.steps = self._started(), self.steps
+        if self._run.releases().find(self._stage.progress.release).step != self.steps:
+            self._stage.release(self.history[-1])
+        self._stage.save(is_stopping=True)
+        write_json(self._run.summary_file, summary := self._stage.finish(loop))
+        self.close()
+        return summary
+
+    def close(self) -> None:
+        """Saves a checkpoint, and frees the run directory."""
+        if not self.is_closed:
+            self.is_closed = True
+            with self._stack:
+                self._stage.save(is_stopping=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
