@@ -6,18 +6,19 @@ REFERENCE := .venv-reference
 TUNIX := .venv-tunix
 LLAMA_CPP := .venv-llama-cpp
 LIBTPU := .venv-libtpu
+PEERS := .venv-peers
 # A folder with gsm8k/train.jsonl and gsm8k/test.jsonl; docs/development.md says where to get them.
 GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 FROZEN := --config.optimizer.learning_rate=0
 
-.PHONY: demo test lint parity check-pods recipes stress results svamp gsm8k gpu-check counts fixtures homework harness two-loops scaling bench bench-serve install
+.PHONY: demo test lint parity check-pods extras methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework harness two-loops scaling bench bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 -m "not parity and not long and not pods"
+	$(BIN)/pytest -n 2 -m "not parity and not long and not pods and not extras"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -34,6 +35,15 @@ check-pods: $(VENV)/.dev  ## Several processes, the TPU compiler and the launche
 	REEF_LIBTPU=$(abspath $(LIBTPU)) bwrap --dev-bind / / --unshare-net --unshare-uts --hostname localhost \
 		$(BIN)/pytest -n 2 -m pods -rsP --show-capture=stdout
 
+extras: $(VENV)/.dev $(PEERS)/.installed  ## The optional extras, against the real packages, with only loopback.
+	$(BIN)/python -m pip install --quiet --editable ".[openenv,reasoning-gym,wandb]"
+	REEF_PEERS_PYTHON=$(abspath $(PEERS))/bin/python bwrap --dev-bind / / --unshare-net $(BIN)/pytest -n 2 -m extras
+
+$(PEERS)/.installed:
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet openenv==0.10.0 verifiers==0.3.1
+	touch $@
+
 stress: $(VENV)/.dev  ## 2,000 requests during training, and twenty kill -9s.
 	$(BIN)/pytest -n 2 -m long -rP --show-capture=stdout
 
@@ -44,6 +54,21 @@ results: install  ## The demo over three seeds, its control, and the base with r
 	$(SWEEP) --out=runs/results --seeds=0,1,2 -- quickstart
 	$(SWEEP) --out=runs/results --seeds=0,1,2 -- shuffled_control
 	$(BIN)/reef-jax eval --config=quickstart --config.sampling.max_new_tokens=256
+
+SEEDS ?= 0,1
+METHODS := $(SWEEP) --out=runs/methods --seeds=$(SEEDS)
+HINTS := --config.env=docs/examples/environment.py:Hints --config.rollout.max_turns=2 --config.steps=12 \
+	--config.eval.pass_reward=0.5 --config.loss.kl_coef=0 --config.loss.log_kl=false --config.server.context=256 --config.server.slots=32
+methods: install  ## GRPO, SFT, SDFT, SDPO and OPD on the same terms, and GRPO after SFT.
+	$(METHODS) -- forgetting sft:forgetting sdft:forgetting sdpo:forgetting opd:forgetting
+	for seed in $$(echo $(SEEDS) | tr , ' '); do \
+		$(METHODS) --seeds=$$seed --suffix=_after_sft -- forgetting --config.model.name=runs/methods/sft_forgetting-seed$$seed || exit; \
+	done
+
+environments: install  ## GRPO on a task of reasoning-gym and in a multi-turn environment, with controls.
+	$(BIN)/python -m pip install --quiet --editable ".[reasoning-gym]"
+	$(METHODS) -- chain_sum shuffled_control:chain_sum
+	$(METHODS) --suffix=_hints -- quickstart shuffled_control $(HINTS)
 
 SAME_BASE := --config.eval.before_from=runs/svamp/svamp_grpo-seed0
 svamp: install  ## svamp_grpo over two seeds, its shuffled-reward control, and the base with a better prompt.

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from reef_jax import __version__
-from reef_jax.cli import inspecting, measuring, running, trying
+from reef_jax.cli import inspecting, measuring, running, sweeping, trying
 from reef_jax.cli.arguments import split_overrides
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.preemption import PreemptedError
 
-COMMAND_MODULES = (running, trying, inspecting, measuring)
+COMMAND_MODULES = (running, sweeping, trying, inspecting, measuring)
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -18,7 +18,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from reef_jax.experiments.report.runs import Point, Run, ShownReply, accuracy, read_runs
+from reef_jax.experiments.report.runs import BY_SEED, Point, Run, ShownReply, accuracy, read_runs
 from reef_jax.rollouts.evaluation import student_interval
 from reef_jax.store.files import write_text
 
@@ -52,6 +52,8 @@ def tables(runs: Sequence[Run]) -> list[Table]:
     found = {
         "Held-out accuracy": [{"Runs": name} | _scores(own) for name, own in groups.items()],
         "One against another": [pair for pair in pairs if NONE not in pair.values()],
+        "Training reward": [{"Runs": name} | _rewards(own) for name, own in groups.items()],
+        "Keys that differ": _differing(groups),
         "Spent by a run": [{"Runs": name} | _costs(own) for name, own in groups.items()],
     }
     kept = []
@@ -69,12 +71,37 @@ def _scores(runs: Sequence[Run]) -> dict[str, str]:
     return {
         "Before": _averaged([accuracy(before) for before, _ in sides], "{:.3f}"),
         "After, by seed": " / ".join(f"{accuracy(after):.3f}" for _, after in sides) or NONE,
+        "Spread over seeds": _spread([accuracy(after) for _, after in sides]),
         "Gain in points": _gain(sides),
         "Right number anywhere": _averaged(_values(runs, "anywhere_gain", scale=100), "{:+.1f}"),
         "Other family, before": _averaged([accuracy(before) for before, _ in others], "{:.3f}"),
         "Its gain": _gain(others),
         "Audit": " / ".join(verdicts if len(set(verdicts)) > 1 else verdicts[:1]),
     }
+
+
+def _rewards(runs: Sequence[Run]) -> dict[str, str]:
+    curves = [[point.score for point in run.training] for run in runs if run.training]
+    first = [float(np.mean(curve[: -(-len(curve) // 5)])) for curve in curves]
+    last = [float(np.mean(curve[-len(curve) // 5 :])) for curve in curves]
+    return {
+        "First fifth of the steps": _averaged(first, "{:.3f}"),
+        "Last fifth, by seed": " / ".join(f"{each:.3f}" for each in last) or NONE,
+        "Spread over seeds": _spread(last),
+    }
+
+
+def _spread(values: Sequence[float]) -> str:
+    """The mean and the standard deviation."""
+    return f"{np.mean(values):.3f} ± {np.std(values, ddof=1):.3f}" if len(values) > 1 else NONE
+
+
+def _differing(groups: dict[str, list[Run]]) -> list[dict[str, str]]:
+    settings = {name: runs[0].settings for name, runs in groups.items()}
+    keys = dict.fromkeys(key for own in settings.values() for key in own if key not in BY_SEED)
+    rows = [{name: repr(own.get(key)) for name, own in settings.items()} for key in keys]
+    pairs = zip(keys, rows, strict=True)
+    return [{"Key": key} | row for key, row in pairs if len(set(row.values())) > 1]
 
 
 def _costs(runs: Sequence[Run]) -> dict[str, str]:

@@ -7,7 +7,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -19,10 +19,11 @@ from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.experiments.two_loops.schedule import ARMS
 from reef_jax.recipes import stored_changes
 from reef_jax.store.files import read_json
-from reef_jax.store.metrics import read_metrics
+from reef_jax.store.metrics import read_metrics, rollout_files
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import diff, open_tree
 
+BY_SEED = ("seed", "eval.before_from")  # The keys in which runs of one group may differ.
 IN_LAYER = re.compile(r"layers\.(\d+)\.(?:self_attn\.|mlp\.)?(\w+)")
 
 
@@ -50,6 +51,8 @@ class Run:
     training: list[Point]
     sides: list[list[ShownReply]]  # Before and after, or nothing.
     other_sides: list[list[ShownReply]]
+    settings: Json = field(default_factory=dict)  # Its config, flat.
+    rollouts: Sequence[Json] = ()  # One group of its last step.
 
     @property
     def other_family(self) -> list[Point]:
@@ -81,7 +84,7 @@ def read_runs(folders: Sequence[str | Path]) -> list[Run]:
     runs = []
     for path, run in distinct.items():
         name = path.relative_to(root).as_posix()
-        settings = flatten(run.config()) | {"seed": None, "eval.before_from": None}
+        settings = flatten(run.config()) | dict.fromkeys(BY_SEED)
         label = re.sub(r"-seed\d+$", "", path.name)
         key = json.dumps([label, settings, read_json(run.config_file)["inputs"]])
         groups.setdefault(key, name if label in groups.values() else label)
@@ -126,7 +129,15 @@ def _read(run: RunDirectory, name: str, group: str) -> Run:
         training=training,
         sides=[sides[0], sides[-1]] if len(sides) > 1 else [],
         other_sides=_examined(run, summary.get("other") or {}, config.eval.pass_reward),
+        settings=flatten(config),
+        rollouts=_last_group(run),
     )
+
+
+def _last_group(run: RunDirectory) -> list[Json]:
+    files = rollout_files(run.rollouts)
+    rows = map(json.loads, files[max(files)].read_bytes().splitlines() if files else ())
+    return [row for row in rows if not row.get("group")]
 
 
 def accuracy(side: Sequence[ShownReply]) -> float:
