@@ -12,13 +12,13 @@ GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 FROZEN := --config.optimizer.learning_rate=0
 
-.PHONY: demo test lint parity check-pods extras methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework harness two-loops scaling bench bench-serve install
+.PHONY: demo test lint parity models olmo-gsm8k check-pods extras methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework harness two-loops scaling bench bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 -m "not parity and not long and not pods and not extras"
+	$(BIN)/pytest -n 2 -m "not (parity or long or pods or extras or large)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -27,7 +27,13 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 parity: $(VENV)/.dev $(REFERENCE)/.installed  ## Log-probs against transformers and PEFT.
-	REEF_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python $(BIN)/pytest -n 2 -m parity -rP --show-capture=stdout
+	REEF_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python $(BIN)/pytest -n 2 -m "parity and not large" -rP --show-capture=stdout
+
+models: $(VENV)/.dev $(REFERENCE)/.installed  ## OLMo-2-1B and SmolLM3-3B: parity, thinking, tools, training.
+	REEF_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python $(BIN)/pytest -m large -rP --show-capture=stdout
+
+olmo-gsm8k: install  ## OLMo-2-1B's published GSM8K figure.
+	$(BIN)/reef-jax eval --config=gsm8k_olmo --config.data.eval="$(GSM8K)/test.jsonl"
 
 check-pods: $(VENV)/.dev  ## Several processes, the TPU compiler and the launchers, with only loopback.
 	shellcheck --external-sources --source-path=SCRIPTDIR launch/*.sh .ci/run

@@ -49,6 +49,7 @@ def get_config() -> ConfigDict:
         "down_proj",
     )
     model.dtype = "auto"  # Of the computation. auto is float32 on a CPU, else bfloat16.
+    model.base_dtype = "auto"  # Of frozen weights in memory: as model.dtype, or bfloat16.
     model.remat = False  # Recompute each whole layer in the backward pass, to save memory.
     model.scan_layers = False  # Compile one layer for all. For accelerators: a CPU runs it slower.
     model.attention = "auto"  # splash on a TPU, cudnn on a GPU in bfloat16, and otherwise xla.

@@ -142,5 +142,3 @@ def reference():
             return json.loads(process.stdout.readline())
 
         yield ask
-
-

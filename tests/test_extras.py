@@ -58,7 +58,9 @@ print(json.dumps(sorted(each["reward"] for each in done["outputs"])))
 
 def gym_scores(name, replies):
     [task] = read_tasks(Source(f"reasoning_gym:{name}"), 1)
-    cases = [Case(task, f"<answer>{reply.replace('GOLD', task.answer)}</answer>") for reply in replies]
+    cases = [
+        Case(task, f"<answer>{reply.replace('GOLD', task.answer)}</answer>") for reply in replies
+    ]
     with contextlib.closing(load_reward("reasoning_gym")) as reward:
         return reward.check_all(cases)
 
@@ -99,7 +101,9 @@ def test_a_wrong_task_of_reasoning_gym_says_why(name, message):
 def openenv_url():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         python, number = os.environ["REEF_PEERS_PYTHON"], listener.fileno()
-        with subprocess.Popen([python, "-c", OPENENV_SERVER, str(number)], pass_fds=[number]) as own:
+        with subprocess.Popen(
+            [python, "-c", OPENENV_SERVER, str(number)], pass_fds=[number]
+        ) as own:
             try:
                 url = f"http://127.0.0.1:{listener.getsockname()[1]}"
                 with served.Client(url) as client:
@@ -123,7 +127,9 @@ def test_episodes_take_turns_at_an_openenv_server_with_one_session(openenv_url, 
 
 def test_verifiers_is_a_client_of_our_server(tmp_path):
     model = served.write_reciter(tmp_path / "model", [b"7"])
-    with served.server(served.config_for(model, {"sampling.temperature": 0}), tmp_path / "run") as ours:
+    with served.server(
+        served.config_for(model, {"sampling.temperature": 0}), tmp_path / "run"
+    ) as ours:
         command = [os.environ["REEF_PEERS_PYTHON"], "-c", VERIFIERS_CLIENT, f"{ours.url}/v1"]
         done = subprocess.run(command, stdout=subprocess.PIPE, check=True, cwd=tmp_path)
         assert json.loads(done.stdout.splitlines()[-1]) == [0, 0, 1, 1]

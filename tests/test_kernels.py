@@ -32,7 +32,7 @@ def attention_and_gradients(settings, batch, dtype=jnp.float32):
 
     def compute(*inputs):
         attend = row_attention(settings, batch.layout, batch.span)
-        output, backward = jax.vjp(lambda *each: attend(*each, None)[0] * is_real, *inputs)
+        output, backward = jax.vjp(lambda *each: attend(*each, None, None)[0] * is_real, *inputs)
         return output, *backward(slope)
 
     return jax.jit(compute), (q, k, v)

@@ -170,7 +170,7 @@ groups = st.tuples(st.integers(0, 48), st.lists(st.integers(1, 48), min_size=1, 
 
 @jax.jit(static_argnums=0)
 def attend(span, layout, queries, keys, values):
-    return packed_attention(layout, span)(queries, keys, values, None)[0]
+    return packed_attention(layout, span)(queries, keys, values, None, None)[0]
 
 
 @given(st.lists(groups, min_size=1, max_size=6))

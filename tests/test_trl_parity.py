@@ -19,7 +19,9 @@ REPLIES = {"completion": "Yes{}", "chosen": "It is {}.", "rejected": "No idea ab
 @pytest.mark.parametrize(
     ("name", "columns"), [("sft", ["completion"]), ("dpo", ["chosen", "rejected"])]
 )
-def test_three_steps_have_trls_losses_and_gradient_norms(name, columns, reference, folder, tmp_path):
+def test_three_steps_have_trls_losses_and_gradient_norms(
+    name, columns, reference, folder, tmp_path
+):
     rows = [
         {"prompt": [user(f"Say {n}.")]} | {c: [assistant(REPLIES[c].format(n))] for c in columns}
         for n in (7, 81, 4096)

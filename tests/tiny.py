@@ -182,7 +182,9 @@ def plain_logits(policy, weights, ids):
     """One unpadded sequence: no cache, no packing, no chunks."""
     tokens = jnp.array([ids])
     layout = Layout(jnp.arange(len(ids))[None], jnp.ones_like(tokens), jnp.zeros_like(tokens))
-    hidden, _ = policy.hidden(weights, tokens, layout.positions, packed_attention(layout, len(ids)))
+    hidden = policy.forward(
+        weights, tokens, layout.positions, packed_attention(layout, len(ids))
+    ).hidden
     return policy.logits(weights, hidden)[0]
 
 

@@ -27,8 +27,8 @@ from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.learning.batches import Microbatch, Packing, pack
 from reef_jax.learning.losses import score
 from reef_jax.loop import models
-from reef_jax.model.architecture import KNOWN_SHAPES, Architecture, known_shape
-from reef_jax.model.decoder import Policy, Weights
+from reef_jax.model.architecture import FAMILIES, KNOWN_SHAPES, Architecture, known_shape
+from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.tensor_files import write_tensors
 from reef_jax.model.weights import random_base, stored_form
@@ -49,7 +49,11 @@ def machine(_: Architecture) -> Json:
         "platform": device.platform,
         "devices": jax.device_count(),
         "jax": jax.__version__,
-        "shapes": {name: _config_json(s) for name, s in KNOWN_SHAPES.items() if s.qk_norm},
+        "shapes": {
+            name: _config_json(s)
+            for name, s in KNOWN_SHAPES.items()
+            if s.family == FAMILIES["qwen3"]
+        },
     }
 
 
@@ -174,7 +178,7 @@ def _config_json(shape: Architecture) -> Json:
         "vocab_size": shape.vocabulary,
         "max_position_embeddings": shape.context,
         "tie_word_embeddings": shape.tied,
-        "rope_theta": shape.rope_base,
+        "rope_theta": shape.pattern[0].rope and shape.pattern[0].rope.base,
     }
 
 

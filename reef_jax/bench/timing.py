@@ -21,7 +21,7 @@ from reef_jax.loop import models
 from reef_jax.loop.training import take_step
 from reef_jax.model.architecture import known_shape
 from reef_jax.model.cpu import matmul_precision
-from reef_jax.model.decoder import Weights, costs_of, in_compute_type
+from reef_jax.model.policy import Weights, costs_of, in_compute_type
 from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.weights import new_adapter, random_base
 from reef_jax.recipes import checked_recipe

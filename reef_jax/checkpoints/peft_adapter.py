@@ -30,10 +30,12 @@ class Adapter:
         for stored in self._tensors.shapes:
             found = STORED.fullmatch(stored)
             assert found
+            if not (name := base.rename(found[1])):
+                continue
             if found[3]:
-                self._factors.setdefault(f"{found[1]}.weight", {})[found[3]] = stored
+                self._factors.setdefault(f"{name}.weight", {})[found[3]] = stored
             else:
-                self.replaced[found[1].replace(".base_layer.", ".")] = stored
+                self.replaced[name.replace(".base_layer.", ".")] = stored
         known = {*base.shapes, "lm_head.weight"}  # A tied head is not stored.
         strangers = {*self._factors, *self.replaced} - known
         if strangers := strangers | {name for name, pair in self._factors.items() if len(pair) < 2}:

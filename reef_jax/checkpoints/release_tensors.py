@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -19,6 +20,7 @@ from reef_jax.core import hosts
 from reef_jax.core.errors import UserError
 from reef_jax.core.releases import BaseModel, Lora, Release, ReleaseWeights
 from reef_jax.core.text_files import remove_folder
+from reef_jax.model.architecture import exported_config, is_multimodal, text_model_name
 from reef_jax.model.tensor_files import (
     SETTINGS_FILES,
     ModelFolder,
@@ -31,6 +33,8 @@ from reef_jax.model.tensor_files import (
     write_tensors,
 )
 from reef_jax.store.run_directory import RunDirectory
+
+logger = logging.getLogger(__name__)
 
 
 class ReleaseTensors(NamedTuple):
@@ -57,10 +61,16 @@ def open_stored(root: Path, content_hash: str) -> TensorFolder:
     return _verified(TensorFolder(root / content_hash), content_hash)
 
 
+def open_language_model(folder: Path) -> TensorFolder:
+    return TensorFolder(folder, rename=text_model_name)
+
+
 def open_base(base: BaseModel) -> TensorFolder:
     if not base.content_hash:
         raise UserError("This run's model is behind a URL, so its weights cannot be inspected.")
-    return _verified(TensorFolder(find_base(base.name, base.revision).path), base.content_hash)
+    return _verified(
+        open_language_model(find_base(base.name, base.revision).path), base.content_hash
+    )
 
 
 def open_release(root: Path, weights: ReleaseWeights) -> ReleaseTensors:
@@ -111,7 +121,7 @@ def find_base(name: str, revision: str | None = None, *, weights: bool = True) -
 def _write_adapted(folder: Path, out: Path) -> None:
     config = read_adapter_config(folder)
     base = find_base(config.get("base_model_name_or_path") or "", config.get("revision")).path
-    adapter = Adapter(folder, tensors := TensorFolder(base))
+    adapter = Adapter(folder, tensors := open_language_model(base))
     if untied := adapter.names - tensors.shapes.keys():
         raise UserError(f"{folder} changes the tied {min(untied)}. Merge it with PEFT first.")
 
@@ -176,25 +186,21 @@ def _merged(base: TensorFolder, adapter: TensorFolder, lora: Lora) -> NamedTenso
 def _write_model(out: Path, base_folder: Path, tensors: NamedTensors, dtype: str) -> None:
     write_tensors(out, ((name, tensor.astype(dtype)) for name, tensor in tensors))
     _copy_settings(base_folder, out)
-    config = json.loads((out / "config.json").read_bytes())
-    # transformers 4 and 5 read different keys, and each silently defaults what it does not find.
-    rope = {"rope_type": "default", "rope_theta": config.get("rope_theta", 10_000.0)}
-    rope.update(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-    config.update(
-        rope_parameters=rope,
-        rope_theta=rope["rope_theta"],
-        rope_scaling=None if rope["rope_type"] == "default" else scaling,
-        dtype=dtype,
-        torch_dtype=dtype,
-    )
+    config = exported_config(base_folder) | {"dtype": dtype, "torch_dtype": dtype}
     (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _write_adapter(
     out: Path, base: BaseModel, adapter: NamedTensors, lora: Lora, dtype: str
 ) -> None:
-    renamed = ((f"base_model.model.{name}", tensor.astype(dtype)) for name, tensor in adapter)
+    prefix = "base_model.model.model."
+    try:
+        prefix += "language_model." * is_multimodal(
+            find_base(base.name, base.revision, weights=False).path
+        )
+    except UserError:
+        logger.warning("%s is out of reach, and is taken for a text-only model.", base.name)
+    renamed = ((prefix + name.removeprefix("model."), each.astype(dtype)) for name, each in adapter)
     save_file(out / "adapter_model.safetensors", renamed)
     config = {
         "peft_type": "LORA",

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import functools
+import hashlib
 import inspect
 import json
 import logging
@@ -22,14 +23,17 @@ from reef_jax.core.records import Message, Prompt, Task, with_system_prompt
 from reef_jax.core.reply_format import (
     CALL_END,
     CALL_START,
+    MISTRAL_ARGUMENTS,
+    MISTRAL_CALLS,
     REASONING_END,
     REASONING_START,
     arguments_of,
     as_plain_chat,
+    calls_as_text,
 )
 
 # A reply is read by these, so they stay in its text even if the tokenizer calls them special.
-MARKERS = (REASONING_START, REASONING_END, CALL_START, CALL_END)
+MARKERS = (REASONING_START, REASONING_END, CALL_START, CALL_END, MISTRAL_CALLS, MISTRAL_ARGUMENTS)
 CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Unicode reserves these two noncharacters for a program's internal use.
 ESCAPE, ESCAPED = "\ufdd0{}\ufdd1", re.compile("\ufdd0(\\d+)\ufdd1")
@@ -138,25 +142,35 @@ class Chat:
 
     def _for_template(self, messages: Sequence[Message], tools: Sequence[Json]) -> list[Any]:
         has_tools = tools or any(t["role"] == "tool" or t.get("tool_calls") for t in messages)
-        if has_tools and not self._shows_tools:
-            return [as_plain_chat(messages, tools), ()]
+        if has_tools and not self._lists_tools:
+            messages, tools = as_plain_chat(messages, tools), ()
+        elif has_tools and "tool_calls" not in self._template:  # It would drop earlier calls.
+            messages = calls_as_text(messages, keep_results=self._shows_results)
+        elif MISTRAL_CALLS in self._template:
+            messages = list(map(_with_short_ids, messages))
+        if "must alternate" in self._template:
+            messages = _alternating(messages)
         if "arguments is string" in self._template:  # It keeps the client's text, byte for byte.
             return [messages, tools]
         return [list(map(_with_parsed_arguments, messages)), tools]
 
     @functools.cached_property
-    def _shows_tools(self) -> bool:
+    def _lists_tools(self) -> bool:
         """Some templates write calls and their results, but never say which tools there are."""
-        if "tool_calls" not in self._template:
-            return False
-        function = {"name": "sought_tool", "description": "", "parameters": {"properties": {}}}
-        messages = [{"role": "user", "content": "?"}]
+        function = {"name": "sought", "description": "", "parameters": {"properties": {}}}
         try:
-            return "sought_tool" in self._render(
-                messages, [{"type": "function", "function": function}], {}
-            )
+            tools = [{"type": "function", "function": function}]
+            return "sought" in self._render([{"role": "user", "content": "?"}], tools, {})
         except UserError:  # Then it says why to each request.
-            return True
+            return "tool_calls" in self._template
+
+    @functools.cached_property
+    def _shows_results(self) -> bool:
+        turns = {"user": "?", "assistant": "!", "tool": "sought"}.items()
+        try:
+            return "sought" in self._render([{"role": r, "content": c} for r, c in turns], [], {})
+        except UserError:
+            return False
 
     def _render(self, messages: list[Json], tools: list[Json], options: Json) -> str:
         if not self._template:
@@ -190,7 +204,9 @@ class Chat:
             text = f"{opening}{reasoning}\n{REASONING_END}\n\n{text}"
         special = [marker for marker in MARKERS if marker in self._special_ids]
         ids: list[int] = []
-        for piece in re.split(f"({'|'.join(special)})", text) if special else [text]:
+        for piece in (
+            re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
+        ):
             ids += [self._special_ids[piece]] if piece in special else self.encode_plain(piece)
         end = self._tokenizer.eos_token_id
         return (*ids, *(self.end_ids[:1] if end is None else [end]))
@@ -233,6 +249,28 @@ def _with_parsed_arguments(turn: Message) -> Message:
         for call in turn.get("tool_calls") or ()
     ]
     return {**turn, "tool_calls": calls} if calls else turn
+
+
+def _with_short_ids(turn: Message) -> Message:
+    """Mistral's templates take only ids of nine letters and digits."""
+
+    def short(call_id: Any) -> str:
+        return hashlib.sha256(str(call_id).encode(errors="replace")).hexdigest()[:9]
+
+    if turn["role"] == "tool":
+        return {**turn, "tool_call_id": short(turn.get("tool_call_id"))}
+    calls = [{**call, "id": short(call.get("id"))} for call in turn.get("tool_calls") or ()]
+    return {**turn, "tool_calls": calls} if calls else turn
+
+
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    """Joins the user's turns that follow each other, as the results of several calls do."""
+    joined: list[Message] = []
+    for turn in messages:
+        if joined and turn["role"] == joined[-1]["role"] == "user":
+            turn = {**turn, "content": f"{joined.pop()['content']}\n\n{turn['content']}"}
+        joined.append(turn)
+    return joined
 
 
 def _end_ids(folder: Path, tokenizer_end: int | None) -> tuple[int, ...]:

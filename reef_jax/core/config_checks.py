@@ -36,6 +36,7 @@ CHOICES = {
     "gate.baseline": ("head", "first"),
     "homework.problems": ("reference", "in_order"),
     "model.dtype": ("auto", "float32", "bfloat16"),
+    "model.base_dtype": ("auto", "bfloat16"),
     "model.attention": ("auto", "xla", "splash", "cudnn"),
     "data.thinking": ("auto", "on", "off"),
     "loss.aggregation": ("seq_mean", "token_mean", "fixed_norm", "token_sum"),

@@ -20,8 +20,10 @@ from reef_jax.core.records import Completion, Message, Request, Sampled
 REASONING_START, REASONING_END = "<think>", "</think>"
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 FUNCTION_START, FUNCTION_END = "<function=", "</function>"
-OPENINGS = (CALL_START, FUNCTION_START)
-OPENING = re.compile("|".join(OPENINGS))
+MISTRAL_CALLS, MISTRAL_ARGUMENTS = "[TOOL_CALLS]", "[ARGS]"
+MISTRAL_NAME = re.compile(r"\s*([\w.-]+)\[ARGS\]\s*")
+OPENINGS = (CALL_START, FUNCTION_START, MISTRAL_CALLS)
+OPENING = re.compile("|".join(map(re.escape, OPENINGS)))
 FUNCTION = re.compile(r"\s*<function=([^>\n]+)>\s*")
 # A value may quote any of these tags, so it ends only at one that the next tag follows.
 PARAMETER = re.compile(
@@ -53,6 +55,10 @@ def read_calls(text: str, tools: Sequence[Json]) -> tuple[str, list[Json]]:
     try:
         while opening := OPENING.search(text, at):
             outside += text[at : opening.start()]
+            if opening[0] == MISTRAL_CALLS:
+                listed, at = _read_mistral_calls(text, opening.end())
+                calls += listed
+                continue
             if opening[0] == CALL_START:
                 call, at = _read_call(text, opening.end(), offered)
                 at = _past(CALL_END, text, at)
@@ -79,6 +85,14 @@ def _read_call(text: str, at: int, offered: Json) -> tuple[Json, int]:
         arguments[parameter[1]] = _typed(offered.get(name, {}), parameter[1], parameter[2])
         at = parameter.end()
     return tool_call(name, arguments), _past(FUNCTION_END, text, at)
+
+
+def _read_mistral_calls(text: str, at: int) -> tuple[list[Json], int]:
+    """A JSON list of calls, or in the later models one name and its arguments."""
+    named = MISTRAL_NAME.match(text, at)
+    value, at = json.JSONDecoder().raw_decode(text, named.end() if named else _past("", text, at))
+    value = {"name": named[1], "arguments": value} if named else value
+    return list(map(_named_call, value if isinstance(value, list) else [value])), at
 
 
 def _past(tag: str, text: str, at: int) -> int:
@@ -152,16 +166,20 @@ def describe_tools(tools: Sequence[Json]) -> str:
     return INSTRUCTIONS.format(tools="\n".join(listed))
 
 
-def as_plain_chat(messages: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
-    """For a template that knows nothing of tools, and would drop them without a word."""
-    plain: list[Message] = [
+def calls_as_text(messages: Sequence[Message], *, keep_results: bool) -> list[Message]:
+    return [
         {"role": "user", "content": f"<tool_response>{turn['content']}</tool_response>"}
-        if turn["role"] == "tool"
+        if turn["role"] == "tool" and not keep_results
         else {**turn, "content": with_calls_as_text(turn), "tool_calls": ()}
         if turn.get("tool_calls")
         else turn
         for turn in messages
     ]
+
+
+def as_plain_chat(messages: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
+    """For a template that knows nothing of tools, and would drop them without a word."""
+    plain = calls_as_text(messages, keep_results=False)
     if not tools:
         return plain
     system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []

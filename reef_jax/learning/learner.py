@@ -30,8 +30,9 @@ from reef_jax.learning.losses import (
     score,
     topk_loss,
 )
+from reef_jax.model.attention import NO_WINDOW
 from reef_jax.model.cpu import compiler_options, cpu_heap
-from reef_jax.model.decoder import Policy, Weights, in_compute_type
+from reef_jax.model.policy import Policy, Weights, in_compute_type
 from reef_jax.model.sharding import Issue, issue_here, place, sharding_for, shards
 
 # (parameters, frozen weights, microbatch) -> (its share of the loss, statistics to add up)
@@ -171,7 +172,9 @@ class TrainStep:
         if not parts:  # Momentum and weight decay would move the weights even with no gradient.
             return state, {"loss": 0.0, "grad_norm": 0.0, "applied": 0.0}
         parts = jax.device_get(parts)
-        metrics = {name: sum(float(part[name]) for part in parts) for name in parts[0]}
+        metrics = jax.tree.map(
+            lambda *each: np.asarray(sum(np.array(each, float))).tolist(), *parts
+        )
         params, moments, report = self._issue(
             self.updates.apply, gradient, state.optimizer, state.params, metrics["loss"]
         )
@@ -189,7 +192,9 @@ def logp_of(policy: Policy, chunk: int, weights: Weights, batch: Microbatch) -> 
 
 def packing_for(train: ConfigDict, policy: Policy) -> Packing:
     rows = train.microbatch_rows * shards(policy.settings.mesh, "batch")
-    return Packing(rows, train.min_row_tokens, train.max_row_tokens)
+    # Splash counts a window in places of the row, which a sibling's reply would take up.
+    window = policy.settings.architecture.window * (policy.settings.attention == "splash")
+    return Packing(rows, train.min_row_tokens, min(train.max_row_tokens, window or NO_WINDOW))
 
 
 def row_sharding(policy: Policy, batch: Microbatch) -> NamedSharding:
@@ -230,6 +235,8 @@ class PolicyObjective:
         gap = log_ratio(old_logp, batch.behaviour_logp)
         sums |= {"tokens": batch.loss_mask.sum(), "entropy": scored.entropy.sum()}
         sums["packed"] = jnp.count_nonzero(batch.layout.segments)
+        if scored.expert_load is not None:
+            sums["expert_load"] = scored.expert_load
         if self.settings.ratio == "likelihood":  # Nothing was sampled.
             return loss, sums
         return loss, sums | {
@@ -351,8 +358,20 @@ def _summarise(reports: list[Metrics]) -> Metrics:
     for name in applied[0] if applied else ():
         if name in PER_TOKEN_METRICS or name.startswith("loss/"):
             metrics[name] = sum(report[name] for report in applied) / tokens
+    if loads := [report["expert_load"] for report in applied if "expert_load" in report]:
+        metrics |= _balance(np.sum(loads, axis=0))
     return metrics | {
         "updates/applied": len(applied),
         "updates/empty": empty,
         "updates/non_finite": len(reports) - len(applied) - empty,
+    }
+
+
+def _balance(load: np.ndarray) -> Metrics:
+    """From the tokens of each layer's experts. A load of 1 is an even share."""
+    busiest = load.max(axis=1) / load.mean(axis=1)
+    return {
+        "experts/max_load": float(busiest.max()),
+        "experts/mean_max_load": float(busiest.mean()),
+        "experts/unused": float(np.mean(load == 0)),
     }

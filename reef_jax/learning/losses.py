@@ -21,7 +21,8 @@ from reef_jax.core.config_checks import loss_name
 from reef_jax.core.errors import suggestion
 from reef_jax.learning.batches import Microbatch
 from reef_jax.model.attention import row_attention
-from reef_jax.model.decoder import Policy, Weights
+from reef_jax.model.experts import load_of
+from reef_jax.model.policy import Policy, Weights
 
 
 class Scored(NamedTuple):
@@ -30,6 +31,7 @@ class Scored(NamedTuple):
     at_ids: Float[Array, "rows time n"]  # Of the batch's `topk_ids`.
     top_ids: Int[Array, "rows time k"]
     top_logp: Float[Array, "rows time k"]
+    expert_load: Int[Array, "layers experts"] | None = None
 
 
 def score(
@@ -47,7 +49,7 @@ def score(
     none are skipped, and the backward pass recomputes each chunk's logits instead of storing them.
     """
     attend = row_attention(policy.settings, batch.layout, batch.span)
-    hidden, _ = policy.hidden(weights, batch.tokens, batch.layout.positions, attend)
+    hidden, _, chosen = policy.forward(weights, batch.tokens, batch.layout.positions, attend)
     rows, length = batch.tokens.shape
     chunk = min(chunk, length)
     row = jnp.arange(rows)[:, None]
@@ -83,7 +85,10 @@ def score(
 
     ids = jnp.zeros((rows, length, 0), jnp.int32) if batch.topk_ids is None else batch.topk_ids
     fields = (hidden, batch.targets, batch.temperature, ids, batch.loss_mask)
-    return Scored._make(map(in_place, jax.lax.map(score_chunk, tuple(map(in_chunks, fields)))))
+    scored = jax.tree.map(in_place, jax.lax.map(score_chunk, tuple(map(in_chunks, fields))))
+    if chosen is None or not (mixture := policy.settings.architecture.experts):
+        return scored
+    return scored._replace(expert_load=load_of(chosen, batch.layout.segments > 0, mixture.count))
 
 
 def read_logits(

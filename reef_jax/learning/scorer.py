@@ -14,7 +14,7 @@ from reef_jax.core.records import Metrics, Sample
 from reef_jax.learning.batches import SMALLEST_SPAN, Microbatch, pack
 from reef_jax.learning.learner import packing_for, row_sharding
 from reef_jax.learning.losses import Scored, score, topk_reverse_kl
-from reef_jax.model.decoder import Policy, Weights
+from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.sharding import Issue, bucket, fetch, issue_here, place
 
 FEWEST_IDS = 4  # Ids and the top K are padded to one width, so all callers share a compile.

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from reef_jax.checkpoints.release_tensors import find_base, open_release
+from reef_jax.checkpoints.release_tensors import find_base, open_language_model, open_release
 from reef_jax.core.chat import Chat, render_prompts
 from reef_jax.core.config import with_overrides
 from reef_jax.core.config_checks import check_config
@@ -22,7 +22,8 @@ from reef_jax.core.releases import BaseModel, Lora
 from reef_jax.learning.learner import Learner
 from reef_jax.model import weights as model_weights
 from reef_jax.model.architecture import Architecture, read_architecture
-from reef_jax.model.decoder import DecoderSettings, Policy, Weights, in_compute_type
+from reef_jax.model.decoder import DecoderSettings
+from reef_jax.model.policy import Policy, Weights, in_compute_type
 from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.sharding import Issue, issue_here, make_mesh
 from reef_jax.model.tensor_files import ModelFolder, TensorFolder
@@ -30,6 +31,8 @@ from reef_jax.sampling.engine import Conversations, Engine, HeldWeights
 from reef_jax.sampling.local_endpoint import LocalEndpoint
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.store.run_directory import RunDirectory
+
+AMPERE, HOPPER = 8.0, 9.0  # Compute capabilities.
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Model:
 
     @functools.cached_property
     def tensors(self) -> TensorFolder:
-        tensors = TensorFolder(find_base(self.folder.name, self.folder.revision).path)
+        tensors = open_language_model(find_base(self.folder.name, self.folder.revision).path)
         model_weights.check_base_tensors(self.policy, tensors)
         return tensors
 
@@ -94,16 +97,30 @@ def make_policy(
 ) -> Policy:
     model, chosen = config.model, {"devices": devices} if devices else {}
     mesh = make_mesh(config.mesh, architecture, **chosen)
-    platform, dtype, attention = mesh.devices.flat[0].platform, model.dtype, model.attention
+    device, dtype, attention = mesh.devices.flat[0], model.dtype, model.attention
+    # Before Ampere, a GPU has no bfloat16; before Hopper, cuDNN takes no large heads.
+    capability = getattr(device, "compute_capability", "")  # Only NVIDIA's is a number.
+    generation = float(capability) if capability[:1].isdigit() else 0.0
     if dtype == "auto":
-        dtype = "float32" if platform == "cpu" else "bfloat16"
-    has_cudnn = platform == "gpu" and dtype == "bfloat16"
+        dtype = "float32" if device.platform == "cpu" or 0 < generation < AMPERE else "bfloat16"
+    needed = HOPPER if architecture.head_size > 128 else AMPERE
+    has_cudnn = generation >= needed and dtype == "bfloat16"
     if attention == "auto":
-        attention = "splash" if platform == "tpu" else "cudnn" if has_cudnn else "xla"
+        attention = "splash" if device.platform == "tpu" else "cudnn" if has_cudnn else "xla"
     if attention == "cudnn" and not has_cudnn:
-        raise UserError("model.attention=cudnn needs a GPU and model.dtype=bfloat16.")
+        raise UserError(
+            f"model.attention=cudnn needs a GPU of compute capability {needed} or more, and "
+            "model.dtype=bfloat16."
+        )
+    if model.scan_layers and len({kind.is_sparse for kind in architecture.kinds}) > 1:
+        raise UserError(
+            "Only some of this model's layers have experts. Set model.scan_layers=false."
+        )
+    if architecture.experts and generation >= AMPERE:  # Or every expert would see every token.
+        jax.config.update("jax_ragged_dot_use_gpu_pallas_triton_lowering", True)
     settings = DecoderSettings(
-        architecture, mesh, jnp.dtype(dtype), lora, model.remat, model.scan_layers, attention
+        *(architecture, mesh, jnp.dtype(dtype), lora, model.remat, model.scan_layers, attention),
+        is_base_narrow=model.base_dtype == "bfloat16",
     )
     return Policy(settings, min(usable_ids, architecture.vocabulary))
 
@@ -141,8 +158,8 @@ def open_model(
 
 
 def base_dtype(policy: Policy) -> Any:
-    """A frozen base is held in the compute type; a trained one is its own float32 master copy."""
-    return policy.settings.dtype if policy.settings.lora else jnp.float32
+    """A base that is trained is its own float32 master copy."""
+    return policy.settings.frozen_dtype if policy.settings.lora else jnp.float32
 
 
 def make_learner(
@@ -158,7 +175,7 @@ def open_frozen(config: ConfigDict, run: RunDirectory | None = None) -> tuple[Mo
     prepare_runtime()
     check_config(config)
     model = open_model(config, None, run=run)
-    return model, model.load_base(model.policy.settings.dtype)
+    return model, model.load_base(model.policy.settings.frozen_dtype)
 
 
 def open_for_sampling(
@@ -174,7 +191,7 @@ def open_for_sampling(
     model = open_model(config, stored.lora, stored.base)
     tensors, adapter = open_release(directory.weights, stored)
     dtype = model.policy.settings.dtype
-    weights = model.load_base(dtype, tensors)
+    weights = model.load_base(model.policy.settings.frozen_dtype, tensors)
     if adapter:
         weights |= model_weights.load_weights(
             model.policy, adapter, model_weights.adapter_names(model.policy), dtype
@@ -203,4 +220,4 @@ def open_judge(config: ConfigDict, stack: contextlib.ExitStack) -> LocalEndpoint
     own |= {"model.name": config.judge.model, "model.revision": ""} if config.judge.model else {}
     prepare_runtime()
     model = open_model(with_overrides(config, own), None, devices=jax.local_devices()[:1])
-    return start_engine(model, model.load_base(model.policy.settings.dtype), stack)
+    return start_engine(model, model.load_base(model.policy.settings.frozen_dtype), stack)

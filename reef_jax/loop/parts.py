@@ -21,7 +21,7 @@ from reef_jax.learning.scalar_model import ScalarLearner
 from reef_jax.learning.scorer import LocalScorer
 from reef_jax.loop import models
 from reef_jax.loop.agents import checked_harness, open_environment
-from reef_jax.model.decoder import Weights
+from reef_jax.model.policy import Weights
 from reef_jax.model.sharding import Issue, issue_here
 from reef_jax.model.weights import new_adapter
 from reef_jax.rollouts.environments import Environment
@@ -175,7 +175,7 @@ class Parts:
                 f"{name}.model={own['model.name']} has another tokenizer than model.name, so it "
                 "cannot score the policy's tokens. Take a model of the same family."
             )
-        weights, identity = model.load_base(model.policy.settings.dtype), model.identity()
+        weights, identity = model.load_base(model.policy.settings.frozen_dtype), model.identity()
         self.inputs[f"{name}.model"] = identity.fingerprint
         self.keep_frozen(name, identity, weights)
         return LocalScorer(self.config.train, model.policy, weights)

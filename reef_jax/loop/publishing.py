@@ -10,7 +10,7 @@ from reef_jax.checkpoints.release_tensors import open_trained, store_tensors
 from reef_jax.core.endpoint import Json
 from reef_jax.core.records import Metrics
 from reef_jax.core.releases import BaseModel, Release, ReleaseWeights
-from reef_jax.model.decoder import Policy, Weights
+from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.weights import adapter_names, base_names, load_like, load_weights, stored_form
 from reef_jax.store.run_directory import RunDirectory
 

@@ -32,7 +32,7 @@ from reef_jax.loop.loop import Loop, Report
 from reef_jax.loop.models import make_learner
 from reef_jax.loop.parts import Parts
 from reef_jax.loop.publishing import Publisher
-from reef_jax.model.decoder import Weights
+from reef_jax.model.policy import Weights
 from reef_jax.model.weights import adapter_names
 from reef_jax.recipes.base import NO_GATE, ServedRecipe, recipe_code
 from reef_jax.rollouts.evaluation import evaluation_settings

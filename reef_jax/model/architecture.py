@@ -1,22 +1,94 @@
-"""The shape of a Llama, Qwen2 or Qwen3 decoder, read from a Hugging Face `config.json`."""
+"""The model families, and a decoder's shape as read from a Hugging Face `config.json`.
+
+A family is a record of how it differs from Llama. Adding one that these fields can describe is one
+line of `FAMILIES`.
+"""
 
 import json
+import math
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from reef_jax.core.chat import import_transformers
 from reef_jax.core.errors import UserError, suggestion
+from reef_jax.model.rotary import Llama3, Rope, Yarn
 
-FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+
+class Norms(NamedTuple):
+    """The tensor names of a layer's norms, all inside the residual branch. Empty is no norm."""
+
+    before_attention: str = "input_layernorm"
+    after_attention: str = ""
+    before_mlp: str = "post_attention_layernorm"
+    after_mlp: str = ""
 
 
 @dataclass(frozen=True)
-class Llama3Scaling:
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_context: int
+class Family:
+    model_class: str
+    norms: Norms = Norms()  # noqa: RUF009  It is immutable.
+    qk_norm: Literal["", "each head", "all heads"] = ""
+    scales_norms_in_float32: bool = False
+    norm_offset: float = 0.0  # Added to every norm's weight.
+    activation: Literal["silu", "gelu_pytorch_tanh"] = "silu"
+    scales_embedding: bool = False  # By the root of the width.
+    has_qkv_bias: bool = False
+    # The optional keys of config.json that it obeys. transformers ignores them in other families.
+    reads: tuple[str, ...] = ()
+
+
+_BIASES, _WINDOW = ("attention_bias", "mlp_bias"), ("sliding_window", "layer_types")
+_AFTER = Norms("", "post_attention_layernorm", "", "post_feedforward_layernorm")
+_QWEN3 = Family("Qwen3ForCausalLM", qk_norm="each head", reads=("attention_bias", *_WINDOW))
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", reads=_BIASES),
+    "mistral": Family("MistralForCausalLM", reads=_WINDOW),
+    "smollm3": Family("SmolLM3ForCausalLM", reads=(*_BIASES, *_WINDOW, "no_rope_layers")),
+    "qwen2": Family("Qwen2ForCausalLM", has_qkv_bias=True, reads=_WINDOW),
+    "qwen3": _QWEN3,
+    "qwen3_moe": replace(
+        _QWEN3,
+        model_class="Qwen3MoeForCausalLM",
+        reads=("attention_bias", "sliding_window", "num_experts"),
+    ),
+    "olmo2": Family(
+        "Olmo2ForCausalLM",
+        _AFTER,
+        qk_norm="all heads",
+        scales_norms_in_float32=True,
+        reads=("attention_bias",),
+    ),
+    "gemma3_text": Family(
+        "Gemma3ForCausalLM",
+        _AFTER._replace(before_attention="input_layernorm", before_mlp="pre_feedforward_layernorm"),
+        qk_norm="each head",
+        scales_norms_in_float32=True,
+        norm_offset=1.0,
+        activation="gelu_pytorch_tanh",
+        scales_embedding=True,
+        reads=("attention_bias", *_WINDOW, "query_pre_attn_scalar", "final_logit_softcapping"),
+    ),
+}
+# Of these, only the language model is loaded, trained and exported.
+MULTIMODAL = {"gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text")}
+_IN_MULTIMODAL = re.compile(r"^(model\.)?language_model\.(?:model\.)?(?=(lm_head)?)")
+_OF_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+
+
+class LayerKind(NamedTuple):
+    rope: Rope | None
+    is_windowed: bool = False
+    is_sparse: bool = False
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    chosen: int  # For each token.
+    width: int
+    renormalises: bool  # The chosen experts' weights add up to 1.
 
 
 @dataclass(frozen=True)
@@ -30,57 +102,79 @@ class Architecture:
     vocabulary: int
     context: int
     tied: bool
-    rope_base: float
+    pattern: tuple[LayerKind, ...]  # Repeated until there are enough layers.
+    family: Family = FAMILIES["llama"]
     norm_epsilon: float = 1e-6
-    rope_scaling: Llama3Scaling | None = None
-    qk_norm: bool = False
+    window: int = 0  # A windowed layer's query sees so many keys, with its own.
+    experts: Experts | None = None
+    query_scale: float = 1.0  # Besides the usual one over the root of the head size.
+    logit_cap: float = 0.0  # 0 is off.
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
 
+    @property
+    def kinds(self) -> list[LayerKind]:
+        """Of each layer."""
+        return [self.pattern[layer % len(self.pattern)] for layer in range(self.layers)]
+
 
 def read_architecture(folder: Path) -> Architecture:
     """Refuses, by name, whatever the decoder would silently compute differently."""
-    family = _family(folder / "config.json")
-    try:
-        # transformers fills in each family's defaults and converts the older RoPE layout.
-        config = import_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # Its validation raises types of its own.
-        raise UserError(f"Cannot read {folder / 'config.json'}: {error}") from error
-    rope = config.rope_parameters
+    family, whole = _family(folder / "config.json"), _read_config(folder)
+    config = whole.get_text_config()
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
     unsupported = {
-        f"RoPE scaling {rope['rope_type']!r}": rope["rope_type"] not in ("default", "llama3"),
-        "partial_rotary_factor": rope.get("partial_rotary_factor", 1) != 1,
-        f"the activation {config.hidden_act!r}": config.hidden_act not in ("silu", "swish"),
-        "sliding-window attention": "sliding_attention" in getattr(config, "layer_types", ()),
-        "quantised weights (quantization_config)": hasattr(config, "quantization_config"),
+        f"the activation {activation!r}": activation.replace("swish", "silu") != family.activation,
+        "bidirectional attention": getattr(config, "use_bidirectional_attention", False),
+        "quantised weights (quantization_config)": hasattr(whole, "quantization_config"),
     }
     for feature, is_used in unsupported.items():
         if is_used:
-            raise UserError(f"The model in {folder} uses {feature}, which is not supported.")
-    attention_bias = family != "qwen2" and config.attention_bias
-    heads = config.num_attention_heads
+            raise _refusal(config, feature)
+
+    def optional(key: str) -> Any:
+        return getattr(config, key, None) if key in family.reads else None
+
+    def kind_of(layer: int) -> LayerKind:
+        types, rotated = optional("layer_types"), optional("no_rope_layers")  # There, 1 is RoPE.
+        rope = config.rope_parameters
+        rope = rope.get(types[layer], rope) if types else rope  # Gemma has one for each type.
+        return LayerKind(
+            _rope(config, rope) if not rotated or rotated[layer] else None,
+            is_windowed=bool(window) and (not types or types[layer] == "sliding_attention"),
+            is_sparse=bool(optional("num_experts"))
+            and layer not in (config.mlp_only_layers or ())
+            and (layer + 1) % config.decoder_sparse_step == 0,
+        )
+
+    heads, window = config.num_attention_heads, optional("sliding_window") or 0
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    kinds = tuple(map(kind_of, range(config.num_hidden_layers)))
     return Architecture(
         layers=config.num_hidden_layers,
         width=config.hidden_size,
         mlp_width=config.intermediate_size,
         heads=heads,
         kv_heads=config.num_key_value_heads,
-        head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        head_size=head_size,
         vocabulary=config.vocab_size,
-        context=config.max_position_embeddings,
-        tied=config.tie_word_embeddings,
-        rope_base=float(rope["rope_theta"]),
+        context=_context(config),
+        tied=whole.tie_word_embeddings,
+        pattern=kinds,
+        family=family,
         norm_epsilon=config.rms_norm_eps,
-        rope_scaling=_llama3_scaling(rope) if rope["rope_type"] == "llama3" else None,
-        qk_norm=family == "qwen3",
-        qkv_bias=family == "qwen2" or attention_bias,
-        output_bias=attention_bias,
-        mlp_bias=family == "llama" and config.mlp_bias,
+        window=window if any(kind.is_windowed for kind in kinds) else 0,
+        experts=_experts(config) if any(kind.is_sparse for kind in kinds) else None,
+        query_scale=math.sqrt(head_size / (optional("query_pre_attn_scalar") or head_size)),
+        logit_cap=optional("final_logit_softcapping") or 0.0,
+        qkv_bias=family.has_qkv_bias or bool(optional("attention_bias")),
+        output_bias=bool(optional("attention_bias")),
+        mlp_bias=bool(optional("mlp_bias")),
     )
 
 
-def _family(path: Path) -> str:
+def _family(path: Path) -> Family:
     try:
         config = json.loads(path.read_bytes())
     except FileNotFoundError as error:
@@ -90,41 +184,132 @@ def _family(path: Path) -> str:
         ) from error
     except ValueError as error:
         raise UserError(f"{path} is not JSON: {error}.") from error
-    family, classes = config.get("model_type"), config.get("architectures") or []
-    if family not in FAMILIES or set(classes) - {FAMILIES[family]}:
+    supported = {name: (each.model_class, name) for name, each in FAMILIES.items()} | MULTIMODAL
+    kind, classes = config.get("model_type"), config.get("architectures") or []
+    if kind not in supported or set(classes) - {supported[kind][0]}:
         raise UserError(
-            f"{path} describes {', '.join(classes) or 'a model'} of type {family!r}, which is not "
-            f"supported. Supported: {', '.join(FAMILIES.values())}."
+            f"{path} describes {', '.join(classes) or 'a model'} of type {kind!r}, which is not "
+            f"supported. Supported: {', '.join(name for name, _ in supported.values())}."
         )
-    return family
+    return FAMILIES[supported[kind][1]]
 
 
-def _llama3_scaling(rope: dict[str, Any]) -> Llama3Scaling:
-    return Llama3Scaling(
-        rope["factor"],
-        rope["low_freq_factor"],
-        rope["high_freq_factor"],
-        rope["original_max_position_embeddings"],
-    )
+def _read_config(folder: Path) -> Any:
+    """transformers fills in each family's defaults, and converts the older RoPE layout."""
+    try:
+        return import_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Its validation raises types of its own.
+        raise UserError(f"Cannot read {folder / 'config.json'}: {error}") from error
 
 
-def _qwen3(layers: int, width: int, mlp_width: int, heads: int, *, tied: bool) -> Architecture:
+def _refusal(config: Any, feature: str) -> UserError:
+    return UserError(f"This {config.model_type} model uses {feature}, which is not supported.")
+
+
+def _rope(config: Any, rope: dict[str, Any]) -> Rope:
+    kind, base, factor = rope["rope_type"], float(rope["rope_theta"]), rope.get("factor")
+    original = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise _refusal(config, "partial_rotary_factor")
+    if kind == "default":
+        return Rope(base)
+    if kind == "linear":
+        return Rope(base, rope["factor"])
+    if kind == "llama3":
+        blend = Llama3(rope["low_freq_factor"], rope["high_freq_factor"], original)
+        return Rope(base, rope["factor"], blend)
+    if kind != "yarn":
+        raise _refusal(config, f"RoPE scaling {kind!r}")
+    stretch = factor or config.max_position_embeddings / original
+
+    def gain(mscale: float) -> float:
+        return 0.1 * mscale * math.log(max(stretch, 1)) + 1
+
+    above, below = rope.get("mscale"), rope.get("mscale_all_dim")
+    amplitude = gain(above) / gain(below) if above and below else gain(1)
+    betas = rope.get("beta_fast") or Yarn.beta_fast, rope.get("beta_slow") or Yarn.beta_slow
+    yarn = Yarn(original, *betas, rope.get("truncate", True))
+    return Rope(base, stretch, yarn, rope.get("attention_factor") or amplitude)
+
+
+def _context(config: Any) -> int:
+    """Model cards have users add YaRN to config.json, and leave the old length standing."""
+    rope, stated = config.rope_parameters, config.max_position_embeddings
+    if rope.get("rope_type") != "yarn" or not rope.get("factor"):
+        return stated
+    return max(stated, int(rope["factor"] * rope.get("original_max_position_embeddings", stated)))
+
+
+def _experts(config: Any) -> Experts:
+    sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+    return Experts(*sizes, config.norm_topk_prob)
+
+
+def text_model_name(stored: str) -> str | None:
+    """A tensor's name in the language model alone. The parts that read images have none."""
+    if _OF_IMAGES.match(stored):
+        return None
+    return _IN_MULTIMODAL.sub(lambda found: "" if found[2] else "model.", stored)
+
+
+def is_multimodal(folder: Path) -> bool:
+    return json.loads((folder / "config.json").read_bytes()).get("model_type") in MULTIMODAL
+
+
+def exported_config(folder: Path) -> dict[str, Any]:
+    """transformers 4 and 5 read different keys, and each silently defaults what it lacks."""
+    config, whole = json.loads((folder / "config.json").read_bytes()), _read_config(folder)
+    text = whole.get_text_config()
+    if is_multimodal(folder):
+        shared = {key: config[key] for key in ("eos_token_id",) if key in config}
+        shared["architectures"] = [FAMILIES[text.model_type].model_class]
+        config = text.to_dict() | shared | {"tie_word_embeddings": whole.tie_word_embeddings}
+    rope = config["rope_parameters"] = getattr(text, "rope_parameters", None) or {}
+    if local := rope.get("sliding_attention"):
+        config["rope_local_base_freq"], rope = local["rope_theta"], rope["full_attention"]
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    is_scaled = rope.get("rope_type", "default") != "default"
+    return config | {
+        "rope_theta": rope.get("rope_theta"),
+        "rope_scaling": scaling if is_scaled else None,
+    }
+
+
+def _qwen3(
+    layers: int, width: int, mlp_width: int, heads: int, *, tied: bool, base: float = 1e6
+) -> Architecture:
+    pattern = (LayerKind(Rope(base)),)
     return Architecture(
-        layers, width, mlp_width, heads, 8, 128, 151_936, 40_960, tied, 1e6, qk_norm=True
+        layers, width, mlp_width, heads, 8, 128, 151_936, 40_960, tied, pattern, _QWEN3
     )
 
 
-_QWEN3_4B = _qwen3(36, 2560, 9728, 32, tied=True)
+_GEMMA_LAYERS = (*[LayerKind(Rope(1e4), is_windowed=True)] * 5, LayerKind(Rope(1e6, 8.0)))
+# For `plan` and `bench`, which need no download.
 KNOWN_SHAPES = {
-    "tiny": Architecture(2, 32, 48, 4, 2, 16, 512, 2048, True, 1e6, qk_norm=True),  # For a dry run.
+    "tiny": Architecture(2, 32, 48, 4, 2, 16, 512, 2048, True, (LayerKind(Rope(1e6)),), _QWEN3),
     "HuggingFaceTB/SmolLM2-135M-Instruct": Architecture(
-        30, 576, 1536, 9, 3, 64, 49_152, 8192, True, 1e5, norm_epsilon=1e-5
+        30, 576, 1536, 9, 3, 64, 49_152, 8192, True, (LayerKind(Rope(1e5)),), norm_epsilon=1e-5
     ),
     "Qwen/Qwen3-0.6B": _qwen3(28, 1024, 3072, 16, tied=True),
-    "Qwen/Qwen3-4B": _QWEN3_4B,
-    "Qwen/Qwen3-4B-Thinking-2507": replace(_QWEN3_4B, rope_base=5e6, context=262_144),
+    "Qwen/Qwen3-4B": _qwen3(36, 2560, 9728, 32, tied=True),
+    "Qwen/Qwen3-4B-Thinking-2507": replace(
+        _qwen3(36, 2560, 9728, 32, tied=True, base=5e6), context=262_144
+    ),
     "Qwen/Qwen3-8B": _qwen3(36, 4096, 12_288, 32, tied=False),
     "Qwen/Qwen3-32B": _qwen3(64, 5120, 25_600, 64, tied=False),
+    "Qwen/Qwen3-30B-A3B": replace(
+        _qwen3(48, 2048, 6144, 32, tied=False),
+        kv_heads=4,
+        pattern=(LayerKind(Rope(1e6), is_sparse=True),),
+        family=FAMILIES["qwen3_moe"],
+        experts=Experts(128, 8, 768, renormalises=True),
+    ),
+    "google/gemma-3-4b-it": Architecture(
+        *(34, 2560, 10_240, 8, 4, 256, 262_208, 131_072, True, _GEMMA_LAYERS),
+        family=FAMILIES["gemma3_text"],
+        window=1024,
+    ),
 }
 
 

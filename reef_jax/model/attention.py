@@ -2,7 +2,8 @@
 
 A token sees the earlier tokens of its own segment and all of its prefix segment. A row holds each
 prompt once, directly followed by its replies. Masks come from these ids, never from token ids,
-because the pad and end tokens may be equal.
+because the pad and end tokens may be equal. A sliding window is counted in positions, not in places
+of the row.
 """
 
 import functools
@@ -23,11 +24,13 @@ if TYPE_CHECKING:
 
 Queries = Float[Array, "*batch queries heads size"]
 Keys = Float[Array, "*batch keys kv_heads size"]
-# (queries, keys, values, the layer's cache) -> (output, the layer's new cache)
-Attend = Callable[[Queries, Keys, Keys, Any], tuple[Queries, Any]]
+Window = Int[Array, ""] | None  # The most keys that a query sees. None in a model without any.
+# (queries, keys, values, the layer's cache, its window) -> (output, the layer's new cache)
+Attend = Callable[[Queries, Keys, Keys, Any, Window], tuple[Queries, Any]]
 Kernel = Callable[[Queries, Keys, Keys, Array], Queries]  # The last is [*batch, queries, keys].
 
 MASKED = -1e30  # Finite, so that a row that sees nothing gives no NaN.
+NO_WINDOW = 1 << 30
 LONG_SPAN, LONG_BLOCK = 1024, 256
 
 
@@ -49,6 +52,20 @@ def visible(query: Layout, key: Layout) -> Bool[Array, "*batch queries keys"]:
     key = Layout(*(ids[..., None, :] for ids in key))
     own = (key.segments == query.segments) & (key.positions <= query.positions)
     return (own | (key.segments == query.prefixes)) & (key.segments > 0)
+
+
+class Mask(NamedTuple):
+    """What all layers share. Each applies its own window."""
+
+    is_visible: Bool[Array, "*batch queries keys"]
+    query_positions: Int[Array, "*batch queries"]
+    key_positions: Int[Array, "*batch keys"]
+
+    def within(self, window: Window) -> Bool[Array, "*batch queries keys"]:
+        if window is None:
+            return self.is_visible
+        distance = self.query_positions[..., :, None] - self.key_positions[..., None, :]
+        return self.is_visible & (distance < window)
 
 
 def softmax_attention(
@@ -81,14 +98,15 @@ def packed_attention(layout: Layout, span: int, kernel: Kernel | None = None) ->
         return jax.tree_util.Partial(_attend_in_turn(span, math.gcd(length, LONG_BLOCK)), layout)
     block = math.gcd(length, 1 << max(6, span.bit_length() - 3))
     if span + block >= length:
-        return jax.tree_util.Partial(_attend_whole, attend, visible(layout, layout))
+        mask = Mask(visible(layout, layout), layout.positions, layout.positions)
+        return jax.tree_util.Partial(_attend_whole, attend, mask)
     own = jnp.arange(length).reshape(-1, block)
     return jax.tree_util.Partial(_attend_in_blocks, attend, *_keys_for(layout, span, own))
 
 
 def _keys_for(
     layout: Layout, span: int, own: Int[Array, "blocks block"]
-) -> tuple[Int[Array, "rows blocks keys"], Bool[Array, "rows blocks block keys"]]:
+) -> tuple[Int[Array, "rows blocks keys"], Mask]:
     """The places of the keys that each block needs, and which of them each of its tokens sees."""
     rows, length = layout.positions.shape
     blocks = Layout(*(jnp.asarray(ids)[:, own] for ids in layout))
@@ -98,20 +116,26 @@ def _keys_for(
     is_used = jnp.take_along_axis(seen_before, earlier, axis=-1)
     is_used = jnp.pad(is_used, ((0, 0), (0, 0), (0, own.shape[1])), constant_values=True)
     index = jnp.concatenate([earlier, jnp.broadcast_to(own, (rows, *own.shape))], axis=-1)
-    mask = visible(blocks, Layout(*(_take(ids, index) for ids in layout)))
-    return index, mask & is_used[:, :, None]
+    keys = Layout(*(_take(ids, index) for ids in layout))
+    return index, Mask(
+        visible(blocks, keys) & is_used[:, :, None], blocks.positions, keys.positions
+    )
 
 
 @functools.cache  # Or each trace would look new to the layer's own jit.
 def _attend_in_turn(span: int, block: int) -> Callable[..., tuple[Queries, tuple[Keys, Keys]]]:
     """Only one block's scores exist at a time, so memory is linear in the span too."""
 
-    def attend(layout: Layout, queries: Queries, keys: Keys, values: Keys, _: None) -> tuple:
+    def attend(
+        layout: Layout, queries: Queries, keys: Keys, values: Keys, _: None, window: Window
+    ) -> tuple:
         @jax.checkpoint
         def one(start: Array) -> Queries:
             part = jax.lax.dynamic_slice_in_dim(queries, start, block, axis=1)
             needed = _keys_for(layout, span, start + jnp.arange(block)[None])
-            return _attend_in_blocks(_grouped_attention, *needed, part, keys, values, None)[0]
+            return _attend_in_blocks(_grouped_attention, *needed, part, keys, values, None, window)[
+                0
+            ]
 
         blocks = jax.lax.map(one, jnp.arange(0, queries.shape[1], block))
         return blocks.swapaxes(0, 1).reshape(queries.shape), (keys, values)
@@ -120,16 +144,23 @@ def _attend_in_turn(span: int, block: int) -> Callable[..., tuple[Queries, tuple
 
 
 def _attend_whole(
-    kernel: Kernel, mask: Array, queries: Queries, keys: Keys, values: Keys, _: None
+    kernel: Kernel, mask: Mask, queries: Queries, keys: Keys, values: Keys, _: None, window: Window
 ) -> tuple[Queries, tuple[Keys, Keys]]:
-    return kernel(queries, keys, values, mask), (keys, values)
+    return kernel(queries, keys, values, mask.within(window)), (keys, values)
 
 
 def _attend_in_blocks(
-    kernel: Kernel, index: Array, mask: Array, queries: Queries, keys: Keys, values: Keys, _: None
+    kernel: Kernel,
+    index: Array,
+    mask: Mask,
+    queries: Queries,
+    keys: Keys,
+    values: Keys,
+    _: None,
+    window: Window,
 ) -> tuple[Queries, tuple[Keys, Keys]]:
-    blocked = queries.reshape(*mask.shape[:3], *queries.shape[2:])
-    output = kernel(blocked, _take(keys, index), _take(values, index), mask)
+    blocked = queries.reshape(*mask.query_positions.shape, *queries.shape[2:])
+    output = kernel(blocked, _take(keys, index), _take(values, index), mask.within(window))
     return output.reshape(queries.shape), (keys, values)
 
 
@@ -159,7 +190,10 @@ SIBLING_PENALTY = -(2.0**14)  # Exact in bfloat16, and far below any score.
 def row_attention(settings: "DecoderSettings", layout: Layout, span: int) -> Attend:
     """Splash on a TPU, cuDNN on a GPU, or XLA's, which is the reference."""
     if settings.attention == "splash":
-        return jax.tree_util.Partial(_splash_for(settings.mesh, settings.platform != "tpu"), layout)
+        attend = _splash_for(
+            settings.mesh, settings.platform != "tpu", settings.architecture.window
+        )
+        return jax.tree_util.Partial(attend, layout)
     return packed_attention(
         layout, span, _cudnn_for(settings.mesh) if settings.attention == "cudnn" else None
     )
@@ -179,16 +213,33 @@ def _on_each_device(
 
 
 @functools.cache
-def _splash_for(mesh: Mesh, interpret: bool) -> Callable[..., tuple[Queries, tuple[Keys, Keys]]]:
-    def attend(layout: Layout, queries: Queries, keys: Keys, values: Keys, _: None) -> tuple:
-        kernel, ids = functools.partial(_splash, interpret), (layout.segments, layout.prefixes)
-        return _on_each_device(mesh, kernel, queries, keys, values, others=ids), (keys, values)
+def _splash_for(mesh: Mesh, interpret: bool, size: int) -> Callable[..., tuple]:
+    """Its window of `size` counts places, so no longer a block of a row may share its prompt."""
+
+    def attend(
+        layout: Layout, queries: Queries, keys: Keys, values: Keys, _: None, window: Window
+    ) -> tuple:
+        def within(size: int) -> Queries:
+            kernel = functools.partial(_splash, interpret, size)
+            ids = layout.segments, layout.prefixes
+            return _on_each_device(mesh, kernel, queries, keys, values, others=ids)
+
+        if window is None or size >= queries.shape[1]:
+            return within(0), (keys, values)
+        output = jax.lax.cond(window == size, lambda: within(size), lambda: within(0))
+        return output, (keys, values)
 
     return attend
 
 
 def _splash(
-    interpret: bool, queries: Queries, keys: Keys, values: Keys, segments: Array, prefixes: Array
+    interpret: bool,
+    window: int,
+    queries: Queries,
+    keys: Keys,
+    values: Keys,
+    segments: Array,
+    prefixes: Array,
 ) -> Queries:
     """Splash knows causality and one id, which here names a prompt together with its replies.
 
@@ -211,8 +262,10 @@ def _splash(
         return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, padded - length), (0, 0)))
 
     block = next(block for block in SPLASH_BLOCKS if padded % block == 0)
+    square = padded, padded
+    mask = splash.LocalMask(square, (window - 1, 0), 0) if window else splash.CausalMask(square)
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([splash.CausalMask((padded, padded))] * heads),
+        splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(block, block, block, block, block, block, block, block),
         interpret=interpret,
     )

@@ -1,4 +1,4 @@
-"""Works around XLA's CPU backend. Nothing here changes a result.
+"""Works around XLA's CPU backend. Nothing here changes a result by more than rounding.
 
 XLA allocates its workspace on every call, and glibc returns large blocks to the system at once, so
 each call would fault in gigabytes of fresh pages. Keeping freed blocks avoids that, but the heap
@@ -6,6 +6,7 @@ then fragments, and blocks that no longer fit anything pile up unless they are g
 """
 
 import ctypes
+import functools
 import importlib.util
 import time
 from collections.abc import Callable
@@ -61,8 +62,36 @@ def matmul_precision(dtype: Any) -> jax.lax.Precision | None:
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
+def _with_narrow(x: Float[Array, "... inputs"], times: Callable[[Array], Array]) -> Array:
+    """Multiplies with a bfloat16 matrix, in float32, without a float32 copy of that matrix.
+
+    A float32 `x` is split into two bfloat16 terms, which keep 16 of its bits. A single row is
+    padded, since XLA's CPU backend would widen the matrix for it.
+    """
+    rows = x.reshape(-1, x.shape[-1])
+    if x.dtype == jnp.bfloat16:
+        product = times(jnp.pad(rows, ((0, int(len(rows) == 1)), (0, 0))))[: len(rows)]
+    else:
+        high = jax.lax.reduce_precision(rows, exponent_bits=8, mantissa_bits=7)
+        both = times(jnp.concatenate([high, rows - high]).astype(jnp.bfloat16))
+        product = both[: len(rows)] + both[len(rows) :]
+    return product.reshape(*x.shape[:-1], -1)
+
+
 def _product(left: Array, right: Array) -> Array:
-    return jnp.matmul(left, right, precision=matmul_precision(left.dtype))
+    def plain(left: Array, right: Array) -> Array:
+        return jnp.matmul(left, right, precision=matmul_precision(left.dtype))
+
+    def widened(left: Array, right: Array) -> Array:
+        times = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+        return _with_narrow(left, lambda rows: times(rows, right)).astype(left.dtype)
+
+    if right.dtype != jnp.bfloat16:
+        return plain(left, right)
+    if left.dtype != jnp.bfloat16:
+        return widened(left, right)
+    # Asked for a bfloat16 result, the CPU backend takes a path that is five times as slow.
+    return jax.lax.platform_dependent(left, right, cpu=widened, default=plain)
 
 
 @jax.custom_vjp
@@ -80,7 +109,8 @@ def project(
 def _backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     x, weight = inputs
     rows, gradient = x.reshape(-1, weight.shape[0]), gradient.reshape(-1, weight.shape[1])
-    return _product(gradient, weight.T).reshape(x.shape), _product(rows.T, gradient)
+    of_weight = _product(rows.T, gradient).astype(weight.dtype)
+    return _product(gradient, weight.T).reshape(x.shape), of_weight
 
 
 project.defvjp(lambda x, weight: (_product(x, weight), (x, weight)), _backward)
@@ -94,6 +124,8 @@ def project_onto_rows(
         "precision": matmul_precision(x.dtype),
         "preferred_element_type": jnp.float32,
     }
+    if table.dtype == jnp.bfloat16 and (platform == "cpu" or x.dtype != table.dtype):
+        return _onto_narrow_rows(x, table)
     if platform != "cpu":
         return jnp.einsum("bti,oi->bto", x, table, **exact)
     # With three axes, XLA's CPU backend would transpose the gradient one element at a time.
@@ -103,6 +135,28 @@ def project_onto_rows(
     # It also repacks the right operand on every call, which costs more than decoding's few rows of
     # arithmetic. The barrier stops it from swapping the two back.
     return jax.lax.optimization_barrier(jnp.einsum("oi,ri->or", table, rows, **exact)).T[:, None]
+
+
+@jax.custom_vjp
+def _onto_narrow_rows(x: Array, table: Array) -> Array:
+    def times(rows: Array) -> Array:
+        product = jnp.einsum("oi,ri->or", table, rows, preferred_element_type=jnp.float32)
+        return jax.lax.optimization_barrier(product).T
+
+    return _with_narrow(x, times)
+
+
+def _onto_narrow_rows_backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    x, table = inputs
+    rows, gradient = x.reshape(-1, x.shape[-1]), gradient.reshape(-1, len(table)).astype(x.dtype)
+    return _product(gradient, table).reshape(x.shape), _product(gradient.T, rows).astype(
+        table.dtype
+    )
+
+
+_onto_narrow_rows.defvjp(
+    lambda x, table: (_onto_narrow_rows(x, table), (x, table)), _onto_narrow_rows_backward
+)
 
 
 def compiler_options(mesh: Any) -> dict[str, str] | None:

@@ -1,67 +1,52 @@
-"""The one forward pass, and the policy: that pass as pure functions of a dictionary of weights.
+"""The one forward pass, for every family.
 
 Modules are named as in Hugging Face checkpoints, so a parameter's path is its stored name.
 Attention is an argument, which is all that differs between prefill, decoding and training.
-
-Weights are always an argument, so new ones never recompile. An adapter is more entries in the same
-dictionary, and the reference model is the same base weights read without it.
 """
 
-import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import traverse_util
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from reef_jax.core.releases import Lora
-from reef_jax.model import cpu
-from reef_jax.model.architecture import Architecture
-from reef_jax.model.attention import MASKED, Attend, Stacked
+from reef_jax.model import cpu, experts
+from reef_jax.model.architecture import Architecture, LayerKind
+from reef_jax.model.attention import NO_WINDOW, Attend, Stacked, Window
 from reef_jax.model.cpu import project, project_onto_rows
+from reef_jax.model.rotary import Rotation, rotate, rotation_at
 from reef_jax.model.sharding import Axes, constrain
-
-Rotation = tuple[Float[Array, "batch time 1 half"], Float[Array, "batch time 1 half"]]
-
-
-def frequencies(architecture: Architecture) -> np.ndarray:
-    size = architecture.head_size
-    plain = architecture.rope_base ** (-np.arange(0, size, 2) / size)
-    scaling = architecture.rope_scaling
-    if scaling is None:
-        return plain
-    # Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
-    turns = scaling.original_context * plain / (2 * np.pi)
-    kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0.0, 1.0])
-    return kept * plain + (1 - kept) * plain / scaling.factor
-
-
-def rotation_at(positions: Int[Array, "batch time"], architecture: Architecture) -> Rotation:
-    angles = positions[..., None, None] * frequencies(architecture).astype(np.float32)
-    return cpu.cos_and_sin(angles)
-
-
-def rotate(
-    x: Float[Array, "batch time heads size"], rotation: Rotation
-) -> Float[Array, "batch time heads size"]:
-    cos, sin = rotation
-    first, second = jnp.split(x, 2, axis=-1)
-    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return rotated.astype(x.dtype)
-
 
 Hidden = Float[Array, "batch time width"]
 
-ALL_LAYERS = "all"  # In a stacked tensor's name, in place of the layer's number.
+STACKED = "all"  # In a stacked tensor's name, in place of the layer's or the expert's number.
 PROJECTED = "projected"
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"silu": nn.silu, "gelu_pytorch_tanh": nn.gelu}
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    axes: Axes
+
+
+class Reach(NamedTuple):
+    """How one layer sees positions. It is data, so all of a model's layers share one program."""
+
+    rotation: Rotation
+    window: Window
+
+
+class Forward(NamedTuple):
+    hidden: Hidden
+    cache: list[Any]
+    chosen: Int[Array, "layers batch time chosen"] | None  # The experts, in the layers with any.
 
 
 @dataclass(frozen=True)
@@ -75,6 +60,11 @@ class DecoderSettings:
     attention: str = "xla"  # Or splash, or cudnn.
     # For a few tokens at a time: activations move to the weights' shards, which are never gathered.
     stationary: bool = False
+    is_base_narrow: bool = False  # A frozen base stays in bfloat16, whatever `dtype` is.
+
+    @property
+    def frozen_dtype(self) -> Any:
+        return jnp.dtype(jnp.bfloat16) if self.is_base_narrow else self.dtype
 
     @property
     def platform(self) -> str:
@@ -93,7 +83,13 @@ class Part(nn.Module):
     def tensor(self, name: str, shape: tuple[int, ...], axes: Axes) -> Array:
         """Declares a parameter. Its values always come from `model.weights`, never from `init`."""
         declare = nn.with_logical_partitioning(nn.initializers.zeros, axes)
-        return jnp.asarray(self.param(name, declare, shape), self.settings.dtype)
+        held, dtype = self.param(name, declare, shape), self.settings.dtype
+        return narrowed(held, dtype) if len(shape) > 1 else jnp.asarray(held, dtype)
+
+
+def narrowed(tensor: Any, dtype: Any) -> Array:
+    """Never widened: a product takes a narrow matrix as it is, so no wide copy of it is made."""
+    return tensor.astype(dtype) if tensor.dtype.itemsize > jnp.dtype(dtype).itemsize else tensor
 
 
 class Linear(Part):
@@ -119,114 +115,185 @@ class Linear(Part):
 class RMSNorm(Part):
     @nn.compact
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        wide = x.astype(jnp.float32)
+        shape, wide = self.settings.architecture, x.astype(jnp.float32)
         power = jnp.mean(wide * wide, axis=-1, keepdims=True)
-        normed = wide * jax.lax.rsqrt(power + self.settings.architecture.norm_epsilon)
-        return normed.astype(x.dtype) * self.tensor("weight", x.shape[-1:], (None,))
+        normed = wide * jax.lax.rsqrt(power + shape.norm_epsilon)
+        weight = self.tensor("weight", x.shape[-1:], (None,))
+        if not shape.family.scales_norms_in_float32:
+            return normed.astype(x.dtype) * weight
+        return (normed * (weight.astype(jnp.float32) + shape.family.norm_offset)).astype(x.dtype)
 
 
 class SelfAttention(Part):
     @nn.compact
-    def __call__(
-        self, x: Hidden, rotation: Rotation, attend: Attend, cache: Any
-    ) -> tuple[Hidden, Any]:
+    def __call__(self, x: Hidden, reach: Reach, attend: Attend, cache: Any) -> tuple[Hidden, Any]:
         settings, shape = self.settings, self.settings.architecture
 
-        def heads_of(name: str, heads: int) -> Array:
+        def heads_of(name: str, heads: int, norm: str) -> Array:
             size = heads * shape.head_size
-            flat = Linear(settings, size, ("width", "heads"), shape.qkv_bias, name=name)(x)
-            split = flat.reshape(*x.shape[:2], heads, shape.head_size)
-            return constrain(split, settings.mesh, "batch", None, "heads", None)
+            y = Linear(settings, size, ("width", "heads"), shape.qkv_bias, name=f"{name}_proj")(x)
+            if norm == "all heads":
+                y = RMSNorm(settings, name=f"{name}_norm")(y)
+            y = y.reshape(*x.shape[:2], heads, shape.head_size)
+            y = constrain(y, settings.mesh, "batch", None, "heads", None)
+            return RMSNorm(settings, name=f"{name}_norm")(y) if norm == "each head" else y
 
-        queries = heads_of("q_proj", shape.heads)
-        keys = heads_of("k_proj", shape.kv_heads)
-        values = heads_of("v_proj", shape.kv_heads)
-        if shape.qk_norm:
-            queries = RMSNorm(settings, name="q_norm")(queries)
-            keys = RMSNorm(settings, name="k_norm")(keys)
-        queries, keys = rotate(queries, rotation), rotate(keys, rotation)
-        mixed, cache = attend(queries, keys, values, cache)
+        queries = heads_of("q", shape.heads, shape.family.qk_norm)
+        keys = heads_of("k", shape.kv_heads, shape.family.qk_norm)
+        values = heads_of("v", shape.kv_heads, "")
+        queries, keys = rotate(queries, reach.rotation), rotate(keys, reach.rotation)
+        if shape.query_scale != 1:
+            queries *= shape.query_scale
+        mixed, cache = attend(queries, keys, values, cache, reach.window)
         merge = Linear(settings, shape.width, ("heads", "width"), shape.output_bias, name="o_proj")
         return merge(mixed.reshape(*x.shape[:2], -1)), cache
 
 
 class MLP(Part):
     @nn.compact
-    def __call__(self, x: Hidden) -> Hidden:
+    def __call__(self, x: Hidden) -> tuple[Hidden, None]:
         settings, shape = self.settings, self.settings.architecture
         gate, up = (
             Linear(settings, shape.mlp_width, ("width", "mlp"), shape.mlp_bias, name=name)(x)
             for name in ("gate_proj", "up_proj")
         )
         down = Linear(settings, shape.width, ("mlp", "width"), shape.mlp_bias, name="down_proj")
-        return down(settings.lay_out(nn.silu(gate) * up, "mlp"))
+        return down(settings.lay_out(ACTIVATIONS[shape.family.activation](gate) * up, "mlp")), None
+
+
+class Tensors(Part):
+    """Declares weights by their dotted paths, for a computation that takes them all at once."""
+
+    specs: Mapping[str, TensorSpec]
+
+    @nn.compact
+    def __call__(self) -> dict[str, Array]:
+        found = {n: self.tensor(n, *spec) for n, spec in self.specs.items() if "." not in n}
+        for child in dict.fromkeys(n.partition(".")[0] for n in self.specs if "." in n):
+            prefix = f"{child}."
+            own = {n.removeprefix(prefix): s for n, s in self.specs.items() if n.startswith(prefix)}
+            found |= {prefix + n: t for n, t in Tensors(self.settings, own, name=child)().items()}
+        return found
+
+
+class SparseMLP(Part):
+    @nn.compact
+    def __call__(self, x: Hidden) -> tuple[Hidden, experts.Chosen]:
+        settings, shape, lora = self.settings, self.settings.architecture, self.settings.lora
+        mixture = shape.experts
+        assert mixture
+        inward = (shape.width, mixture.width)
+        sizes = {"gate_proj": inward, "up_proj": inward, "down_proj": inward[::-1]}
+        for name, (inputs, outputs) in list(sizes.items()):
+            if lora and name in lora.targets:  # Each expert has an adapter of its own.
+                sizes[f"{name}.lora_A"] = inputs, lora.rank
+                sizes[f"{name}.lora_B"] = lora.rank, outputs
+        specs = {
+            f"{STACKED}.{name}.weight": TensorSpec((mixture.count, *size), ("experts", None, None))
+            for name, size in sizes.items()
+        }
+
+        def network(ragged: experts.Ragged, tensors: dict[str, Array], rows: Array) -> Array:
+            def linear(name: str, x: Array) -> Array:
+                y = ragged(x, tensors[f"{STACKED}.{name}.weight"])
+                if lora and f"{name}.lora_A" in sizes:
+                    low_rank = linear(f"{name}.lora_A", x) * (lora.alpha / lora.rank)
+                    y += linear(f"{name}.lora_B", low_rank)
+                return y
+
+            gate = ACTIVATIONS[shape.family.activation](linear("gate_proj", rows))
+            return linear("down_proj", gate * linear("up_proj", rows))
+
+        router = {"weight": TensorSpec((mixture.count, shape.width), (None, None))}
+        table = Tensors(settings, router, name="gate")()["weight"]
+        routing = experts.route(project_onto_rows(x, table, settings.platform), mixture)
+        tensors = Tensors(settings, specs, name="experts")()
+        mixed = experts.mix(
+            settings.mesh, network, tensors, x, routing, is_stationary=settings.stationary
+        )
+        return settings.lay_out(mixed, "width"), routing[1]
 
 
 class Layer(Part):
+    is_sparse: bool
+
     @nn.compact
     def __call__(
-        self, x: Hidden, rotation: Rotation, attend: Attend, cache: Any
-    ) -> tuple[Hidden, Any]:
-        settings = self.settings
+        self, x: Hidden, reach: Reach, attend: Attend, cache: Any
+    ) -> tuple[Hidden, Any, experts.Chosen | None]:
+        settings, norms = self.settings, self.settings.architecture.family.norms
+
+        def normed(name: str, x: Hidden) -> Hidden:
+            return RMSNorm(settings, name=name)(x) if name else x
+
         x = settings.lay_out(x, "width")
-        normed = RMSNorm(settings, name="input_layernorm")(x)
-        mixed, cache = SelfAttention(settings, name="self_attn")(normed, rotation, attend, cache)
-        x += mixed
-        normed = RMSNorm(settings, name="post_attention_layernorm")(x)
-        return x + MLP(settings, name="mlp")(normed), cache
+        attention = SelfAttention(settings, name="self_attn")
+        mixed, cache = attention(normed(norms.before_attention, x), reach, attend, cache)
+        x += normed(norms.after_attention, mixed)
+        mlp = (SparseMLP if self.is_sparse else MLP)(settings, name="mlp")
+        output, chosen = mlp(normed(norms.before_mlp, x))
+        return x + normed(norms.after_mlp, output), cache, chosen
 
 
 class Layers(Part):
     @nn.compact
     def __call__(
-        self, x: Hidden, rotation: Rotation, attend: Attend, cache: Sequence[Any] | None
-    ) -> tuple[Hidden, list[Any]]:
-        if self.settings.scan and not self.is_initializing():
-            return _scan_layers(
-                self.settings,
-                self.get_variable("params", ALL_LAYERS),
-                x,
-                rotation,
-                attend,
-                cache and cache[0],
-            )
-        updated = []
-        for index, entry in enumerate(cache or [None] * self.settings.architecture.layers):
+        self,
+        x: Hidden,
+        reaches: dict[LayerKind, Reach],
+        attend: Attend,
+        cache: Sequence[Any] | None,
+    ) -> Forward:
+        settings, kinds = self.settings, self.settings.architecture.kinds
+        if settings.scan and not self.is_initializing():
+            stacked: Any = self.get_variable("params", STACKED)
+            return _scan_layers(settings, stacked, x, reaches, attend, cache and cache[0])
+        updated, choices = [], []
+        for index, (kind, entry) in enumerate(
+            zip(kinds, cache or [None] * len(kinds), strict=True)
+        ):
+            inputs = x, reaches[kind], attend, entry
             if self.is_initializing():
-                x, entry = Layer(self.settings, name=str(index))(x, rotation, attend, entry)
+                x, entry, chosen = Layer(settings, kind.is_sparse, name=str(index))(*inputs)
             else:
                 params: Any = self.get_variable("params", str(index))
-                x, entry = _apply_layer(self.settings, params, x, rotation, attend, entry)
+                x, entry, chosen = _apply_layer(settings, kind.is_sparse, params, *inputs)
             updated.append(entry)
-        return x, updated
+            choices += [chosen] * kind.is_sparse
+        return Forward(x, updated, jnp.array(choices) if choices else None)
 
 
 def _scan_layers(
     settings: DecoderSettings,
     params: Any,
     x: Hidden,
-    rotation: Rotation,
+    reaches: dict[LayerKind, Reach],
     attend: Attend,
     cache: Any,
-) -> tuple[Hidden, list[Any]]:
+) -> Forward:
     """A cache is carried whole and written in place: slicing a layer out of it would copy that."""
+    kinds = settings.architecture.kinds
+    by_kind = jax.tree.map(lambda *each: jnp.stack(each), *reaches.values())
 
-    def one(carried: tuple[Hidden, Any], layer: tuple[Any, Array]) -> tuple[Any, Any]:
-        (x, cache), (params, index) = carried, layer
-        x, entry = _apply_layer(
-            settings, params, x, rotation, attend, cache and Stacked(cache, index)
+    def one(carried: tuple[Hidden, Any], layer: tuple[Any, Array, Array]) -> tuple[Any, Any]:
+        (x, cache), (params, index, kind) = carried, layer
+        reach = jax.tree.map(lambda each: each[kind if len(reaches) > 1 else 0], by_kind)
+        x, entry, chosen = _apply_layer(
+            settings, kinds[0].is_sparse, params, x, reach, attend, cache and Stacked(cache, index)
         )
-        return ((x, entry), None) if cache else ((x, None), entry)
+        return ((x, entry), (None, chosen)) if cache else ((x, None), (entry, chosen))
 
-    layers = params, jnp.arange(settings.architecture.layers)
-    (x, cache), computed = jax.lax.scan(one, (settings.lay_out(x, "width"), cache), layers)
-    return x, [cache or computed]
+    layers = params, jnp.arange(len(kinds)), jnp.array(list(map(list(reaches).index, kinds)))
+    (x, cache), (computed, chosen) = jax.lax.scan(
+        one, (settings.lay_out(x, "width"), cache), layers
+    )
+    return Forward(x, [cache or computed], chosen)
 
 
-@jax.jit(static_argnums=0)
-def _apply_layer(settings: DecoderSettings, params: Any, *inputs: Any) -> Any:
+@jax.jit(static_argnums=(0, 1))
+def _apply_layer(settings: DecoderSettings, is_sparse: bool, params: Any, *inputs: Any) -> Any:
     """Under its own jit, one layer is traced and differentiated for all of them."""
-    apply = Layer(settings, parent=None).apply
+    apply = Layer(settings, is_sparse, parent=None).apply
     if settings.remat:
         apply = jax.checkpoint(apply)
     elif settings.platform == "cpu":
@@ -249,109 +316,19 @@ class Decoder(Part):
         positions: Int[Array, "batch time"],
         attend: Attend,
         cache: Sequence[Any] | None = None,
-    ) -> tuple[Hidden, list[Any]]:
-        settings = self.settings
-        x = settings.lay_out(TokenTable(settings, name="embed_tokens")()[tokens], "width")
-        rotation = rotation_at(positions, settings.architecture)
-        x, cache = Layers(settings, name="layers")(x, rotation, attend, cache)
-        return RMSNorm(settings, name="norm")(x), cache
+    ) -> Forward:
+        settings, shape = self.settings, self.settings.architecture
+        x = TokenTable(settings, name="embed_tokens")()[tokens].astype(settings.dtype)
+        if shape.family.scales_embedding:
+            x *= jnp.asarray(math.sqrt(shape.width), x.dtype)
 
+        def reach(kind: LayerKind) -> Reach:
+            window = jnp.int32(shape.window if kind.is_windowed else NO_WINDOW)
+            rotation = rotation_at(positions, kind.rope, shape.head_size)
+            return Reach(rotation, window if shape.window else None)
 
-Weights = dict[str, jax.Array]  # By Hugging Face name.
-
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-
-class TensorSpec(NamedTuple):
-    shape: tuple[int, ...]
-    axes: Axes
-
-
-@dataclass(frozen=True)
-class Policy:
-    settings: DecoderSettings
-    usable_ids: int  # Output rows past the tokenizer's last id are padding, and get no probability.
-
-    def hidden(
-        self,
-        weights: Weights,
-        tokens: Int[Array, "batch time"],
-        positions: Int[Array, "batch time"],
-        attend: Attend,
-        cache: Sequence[Any] | None = None,
-    ) -> tuple[Hidden, list[Any]]:
-        variables = {"params": traverse_util.unflatten_dict(weights, sep=".")["model"]}
-        outputs: Any = Decoder(self.settings).apply(variables, tokens, positions, attend, cache)
-        return outputs
-
-    def logits(self, weights: Weights, hidden: Hidden) -> Float[Array, "batch time vocabulary"]:
-        """In float32, whatever the compute type."""
-        head = weights[EMBEDDING if self.settings.architecture.tied else HEAD]
-        settings = self.settings
-        logits = project_onto_rows(
-            settings.lay_out(hidden, "width"), head.astype(hidden.dtype), settings.platform
+        reaches = {kind: reach(kind) for kind in dict.fromkeys(shape.kinds)}
+        layers = Layers(settings, name="layers")(
+            settings.lay_out(x, "width"), reaches, attend, cache
         )
-        logits = settings.lay_out(logits, "vocabulary")
-        if self.usable_ids < len(head):
-            logits = jnp.where(jnp.arange(len(head)) < self.usable_ids, logits, MASKED)
-        return constrain(logits, self.settings.mesh, "batch", None, "vocabulary")
-
-    def without_adapter(self) -> "Policy":
-        return self.changed(lora=None)
-
-    def changed(self, **settings: Any) -> "Policy":
-        return replace(self, settings=replace(self.settings, **settings))
-
-    @functools.cached_property
-    def tensors(self) -> dict[str, TensorSpec]:
-        """Every weight's shape in memory and its logical axes, as the modules declare them."""
-        architecture = self.settings.architecture
-        # Layers are alike, so tracing one is enough.
-        one_layer = replace(self.settings, architecture=replace(architecture, layers=1))
-
-        def declare() -> Any:
-            tokens = jnp.zeros((1, 1), jnp.int32)
-            attend = jax.tree_util.Partial(lambda queries, keys, values, cache: (queries, cache))
-            return Decoder(one_layer).init(jax.random.key(0), tokens, tokens, attend)["params"]
-
-        boxes: dict[str, nn.Partitioned] = traverse_util.flatten_dict(
-            {"model": jax.eval_shape(declare)}, sep="."
-        )
-        specs = {}
-        for layer in [ALL_LAYERS] if self.settings.scan else range(architecture.layers):
-            for name, box in boxes.items():
-                stack = int(self.settings.scan and ".0." in name)
-                shape, axes = (
-                    (architecture.layers,) * stack + box.value.shape,
-                    (None,) * stack + box.names,
-                )
-                specs[name.replace(".0.", f".{layer}.")] = TensorSpec(shape, axes)
-        return specs if architecture.tied else {**specs, HEAD: specs[EMBEDDING]}
-
-
-class Costs(NamedTuple):
-    """The arithmetic of the weight matrices. That of attention itself is left out."""
-
-    layers: int  # Parameters that every token meets.
-    head: int  # Those that only a scored or sampled token meets.
-    bytes: int  # Read to decode one token.
-    training_passes: int  # Forward, backward to the inputs, and without LoRA to the weights too.
-
-    def forward_flops(self, prompt_tokens: int, reply_tokens: int) -> int:
-        return 2 * (self.layers * (prompt_tokens + reply_tokens) + self.head * reply_tokens)
-
-
-@functools.cache
-def costs_of(policy: Policy) -> Costs:
-    sizes = {name: math.prod(spec.shape) for name, spec in policy.tensors.items()}
-    layers, head = sum(size for name, size in sizes.items() if ".layers." in name), sizes[EMBEDDING]
-    settings = policy.settings
-    return Costs(layers, head, (layers + head) * settings.dtype.itemsize, 2 if settings.lora else 3)
-
-
-def in_compute_type(policy: Policy, weights: Weights) -> Weights:
-    """Narrows float32 master weights once, where the decode loop would do it for every token."""
-    dtype = policy.settings.dtype
-    return {
-        name: each if each.dtype == dtype else each.astype(dtype) for name, each in weights.items()
-    }
+        return layers._replace(hidden=RMSNorm(settings, name="norm")(layers.hidden))

@@ -34,6 +34,7 @@ RULES = {
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocabulary": ("tensor",),
+    "experts": ("tensor", "fsdp"),
 }
 
 
@@ -66,6 +67,11 @@ def make_mesh(
                 f"mesh.{axis}={mesh.shape[axis]} does not divide the model's {part}, {size}. "
                 "Choose a divisor, and give the other devices to mesh.data."
             )
+    if architecture.experts and architecture.experts.count % shards(mesh, "experts"):
+        raise UserError(
+            f"mesh.fsdp times mesh.tensor, {shards(mesh, 'experts')}, does not divide the model's "
+            f"{architecture.experts.count} experts. Give the other devices to mesh.data."
+        )
     return mesh
 
 

@@ -10,7 +10,7 @@ import json
 import math
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,22 +76,26 @@ NamedTensors = Iterable[tuple[str, np.ndarray]]
 
 
 class TensorFolder:
-    def __init__(self, folder: Path, only: str | None = None) -> None:
-        self.folder = folder
+    def __init__(
+        self, folder: Path, only: str | None = None, rename: Callable[[str], str | None] = str
+    ) -> None:
+        """A tensor for which `rename` gives None is left out."""
+        self.folder, self.rename = folder, rename
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._paths: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         for path in [folder / only] if only else _tensor_files(folder):
             with _open(path) as file:
-                for name in file.offset_keys():
-                    self._paths[name] = path
+                for key in file.offset_keys():
                     is_here = isinstance(path, Path)
-                    shape = file.get_slice(name).get_shape() if is_here else file.shape_of(name)
-                    self.shapes[name] = tuple(shape)
+                    shape = file.get_slice(key).get_shape() if is_here else file.shape_of(key)
+                    if name := rename(key):
+                        self._places[name], self.shapes[name] = (path, key), tuple(shape)
 
     def read(self, name: str, index: tuple[slice, ...] | None = None) -> np.ndarray:
+        path, key = self._places[name]
         # Opened for each read, so that the pages of a large file do not stay resident.
-        with _open(self._paths[name]) as file:
-            return file.get_tensor(name) if index is None else file.get_slice(name)[index]
+        with _open(path) as file:
+            return file.get_tensor(key) if index is None else file.get_slice(key)[index]
 
     def __iter__(self) -> Iterator[tuple[str, np.ndarray]]:
         return ((name, self.read(name)) for name in sorted(self.shapes))

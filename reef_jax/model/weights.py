@@ -13,7 +13,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from reef_jax.core.errors import UserError
-from reef_jax.model.decoder import ALL_LAYERS, EMBEDDING, HEAD, Policy, Weights
+from reef_jax.model.decoder import STACKED
+from reef_jax.model.policy import EMBEDDING, HEAD, Policy, Weights
 from reef_jax.model.sharding import place, replicated, sharding_for
 from reef_jax.model.tensor_files import TensorFolder
 
@@ -37,8 +38,11 @@ def _sharding(policy: Policy, name: str) -> NamedSharding:
 
 def check_base_tensors(policy: Policy, stored: TensorFolder) -> None:
     """A missing, unused or misshapen tensor means that config.json describes another model."""
-    policy = policy.changed(scan=False)
-    expected = base_names(policy)
+    expected = {
+        part: policy.tensors[name].shape[len(index) :]
+        for name in base_names(policy)
+        for part, index in _stored_parts(name, policy.tensors[name].shape)
+    }
     unused = {name for name in stored.shapes if not name.endswith("inv_freq")} - set(expected)
     missing = set(expected) - set(stored.shapes)
     # Some tied checkpoints store the shared matrix twice.
@@ -50,8 +54,8 @@ def check_base_tensors(policy: Policy, stored: TensorFolder) -> None:
                 f"The model in {stored.folder} {problem} {len(names)} tensor(s), given its "
                 f"config.json: {', '.join(sorted(names)[:5])}."
             )
-    for name in expected:
-        shape = policy.tensors[name].shape[:: -1 if _is_transposed(name) else 1]
+    for name, held in expected.items():
+        shape = held[:: -1 if _is_transposed(name) else 1]
         if stored.shapes[name] != shape:
             raise UserError(
                 f"{name} in {stored.folder} has shape {stored.shapes[name]}, but config.json "
@@ -79,38 +83,52 @@ def load_like(like: Mapping[str, Any], stored: TensorFolder) -> Weights:
         )
         return np.ascontiguousarray(part).astype(dtype, copy=False)
 
-    def shard(name: str, index: Any) -> np.ndarray:
-        dtype, layers = like[name].dtype, _layer_names(name, like[name].shape)
-        return (
-            np.stack([read(dtype, each, index[1:]) for each in layers])
-            if layers
-            else read(dtype, name, index)
-        )
+    def shard(name: str, shape: tuple[int, ...], dtype: Any, index: Any) -> np.ndarray:
+        if names := _unstacked(name, shape):
+            return np.stack([shard(each, shape[1:], dtype, index[1:]) for each in names[index[0]]])
+        return read(dtype, name, index)
 
     return {
         name: jax.make_array_from_callback(
-            each.shape, each.sharding, functools.partial(shard, name)
+            each.shape, each.sharding, functools.partial(shard, name, each.shape, each.dtype)
         )
         for name, each in like.items()
     }
 
 
-def _layer_names(name: str, shape: tuple[int, ...]) -> list[str]:
-    """The stored names of a stacked tensor's layers. Another tensor has none."""
-    stacked = f".{ALL_LAYERS}."
-    return [name.replace(stacked, f".{layer}.") for layer in range(shape[0] * (stacked in name))]
+def _unstacked(name: str, shape: tuple[int, ...]) -> list[str]:
+    """The names along the first axis of a stack of layers or of experts. Another has none."""
+    mark = f".{STACKED}."
+    return [name.replace(mark, f".{at}.", 1) for at in range(shape[0] * (mark in name))]
+
+
+def _stored_parts(name: str, shape: tuple[int, ...]) -> list[tuple[str, tuple[int, ...]]]:
+    """The stored tensors that make up one in memory, each with its index there."""
+    return [
+        (part, (at, *index))
+        for at, each in enumerate(_unstacked(name, shape))
+        for part, index in _stored_parts(each, shape[1:])
+    ] or [(name, ())]
 
 
 def stored_form(weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
     """One layer's tensor at a time, by name. Of several hosts, each gets its share of them."""
     parts = sorted(
-        (stored, name, layer)
+        (stored, name, index)
         for name, tensor in weights.items()
-        for layer, stored in list[Any](enumerate(_layer_names(name, tensor.shape)))
-        or [(None, name)]
+        for stored, index in _stored_parts(name, tensor.shape)
     )
-    for number, (stored, name, layer) in enumerate(parts):
-        whole = replicated(weights[name], layer)
+
+    # In the order of names, a layer's three projections and their adapters take turns.
+    @functools.lru_cache(maxsize=9)
+    def experts_of(name: str, *layer: int) -> np.ndarray:
+        return np.asarray(replicated(weights[name], *layer))
+
+    for number, (stored, name, index) in enumerate(parts):
+        if ".experts." in name:
+            whole: Any = experts_of(name, *index[:-1])[index[-1]]
+        else:
+            whole = replicated(weights[name], *index)
         if number % jax.process_count() == jax.process_index():
             yield stored, np.asarray(whole).T if _is_transposed(name) else np.asarray(whole)
 
@@ -119,8 +137,8 @@ def new_adapter(policy: Policy, seed: int) -> Weights:
     """A is uniform within 1/sqrt(inputs) and B is zero, so the policy starts as the base model."""
 
     def new(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if layers := _layer_names(name, shape):
-            return np.stack([new(each, shape[1:]) for each in layers])
+        if names := _unstacked(name, shape):
+            return np.stack([new(each, shape[1:]) for each in names])
         bound = shape[0] ** -0.5 if ".lora_A." in name else 0.0
         values = np.random.default_rng([seed, zlib.crc32(name.encode())]).uniform(0, 2, shape)
         return (values * bound - bound).astype(np.float32)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from reef_jax.learning.learner import TrainState
     from reef_jax.learning.scalar_model import ScalarLearner
     from reef_jax.loop.parts import Parts
-    from reef_jax.model.decoder import Weights
+    from reef_jax.model.policy import Weights
     from reef_jax.recipes.harness.step import Step
 
 NO_GATE = ("auto", "always")  # For weights.

@@ -32,7 +32,7 @@ from reef_jax.rollouts.rollout import Job, Rollouts, Runner, Tree
 from reef_jax.tasks.math_answers import mentions_number, read_gold
 
 if TYPE_CHECKING:
-    from reef_jax.model.decoder import Weights
+    from reef_jax.model.policy import Weights
 
 SHORTEST_TELLING_ANSWER = 8  # Any text may hold "12".
 # What is stored of each of a search's episodes on the sealed tasks.

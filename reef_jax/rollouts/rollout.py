@@ -46,7 +46,7 @@ from reef_jax.store.trees import write_folder
 from reef_jax.tasks.rewards import Case
 
 if TYPE_CHECKING:
-    from reef_jax.model.decoder import Weights
+    from reef_jax.model.policy import Weights
     from reef_jax.sampling.local_endpoint import LocalEndpoint
     from reef_jax.sampling.sampler import Sampler
 

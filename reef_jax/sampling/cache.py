@@ -18,7 +18,16 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from reef_jax.model import cpu
-from reef_jax.model.attention import MASKED, Attend, Keys, Queries, Stacked, softmax_attention
+from reef_jax.model.attention import (
+    MASKED,
+    NO_WINDOW,
+    Attend,
+    Keys,
+    Queries,
+    Stacked,
+    Window,
+    softmax_attention,
+)
 from reef_jax.model.decoder import DecoderSettings
 from reef_jax.model.sharding import sharding_for, shards
 
@@ -190,6 +199,7 @@ def _attend(
     keys: Keys,
     values: Keys,
     entry: LayerCache | Stacked,
+    window: Window,
 ) -> tuple[Queries, LayerCache]:
     cache, layer = _opened(entry)
     read, (kv_heads, capacity, size) = (
@@ -203,24 +213,36 @@ def _attend(
         values=_write(cache.values, layer, jnp.arange(len(lengths)), places, values),
     )
     folded = queries.reshape(len(lengths), kv_heads, -1, size)
-    output = read(folded, cache.keys, cache.values, 0, jnp.where(active, lengths + 1, 0)[:, None])
+    ends = jnp.where(active, lengths + 1, 0)[:, None]
+    output = read(folded, cache.keys, cache.values, 0, ends, window)
     if prefix_map is not None:
-        output = _merge(output, _read_prefixes(read, folded, prefix_map, cache))
+        left = None if window is None else window - ends  # Of each slot's window.
+        output = _merge(output, _read_prefixes(read, folded, prefix_map, cache, left))
     return output[0].astype(queries.dtype).reshape(queries.shape), cache
 
 
 def _read_prefixes(
-    read: Callable[..., Part], folded: Array, prefix_map: PrefixMap, cache: LayerCache
+    read: Callable[..., Part],
+    folded: Array,
+    prefix_map: PrefixMap,
+    cache: LayerCache,
+    left: Array | None,
 ) -> Part:
     prefixes, lanes = prefix_map.readers.shape
-    _, kv_heads, _, size = folded.shape
+    _, kv_heads, shared, size = folded.shape
+    window = None if left is None else jnp.repeat(left[prefix_map.readers, 0], shared, axis=1)
     by_prefix = folded[prefix_map.readers].swapaxes(1, 2).reshape(prefixes, kv_heads, -1, size)
     output, mass = (
         part.reshape(prefixes, kv_heads, lanes, -1, part.shape[-1])[
             prefix_map.prefix, :, prefix_map.lane
         ]
         for part in read(
-            by_prefix, cache.prefix_keys, cache.prefix_values, 0, prefix_map.prefix_lengths[:, None]
+            by_prefix,
+            cache.prefix_keys,
+            cache.prefix_values,
+            0,
+            prefix_map.prefix_lengths[:, None],
+            window,
         )
     )
     return output, mass
@@ -241,6 +263,7 @@ def _extend(
     keys: Keys,
     values: Keys,
     entry: LayerCache | Stacked,
+    window: Window,
 ) -> tuple[Queries, LayerCache]:
     cache, layer = _opened(entry)
 
@@ -253,7 +276,7 @@ def _extend(
         by_head = queries.reshape(1, len(positions), kv_heads, -1).swapaxes(1, 2)
         folded = by_head.reshape(1, kv_heads, -1, size)
         ends = jnp.repeat((positions + 1) * is_here, folded.shape[2] // len(positions))[None]
-        output, _ = _read(settings.platform, layer, folded, keys, values, row, ends)
+        output, _ = _read(settings.platform, layer, folded, keys, values, row, ends, window)
         unfolded = output.astype(queries.dtype).reshape(by_head.shape).swapaxes(1, 2)
         return (keys, values), unfolded.reshape(queries.shape)
 
@@ -283,8 +306,10 @@ def _read(
     values: Array,
     first_row: int | Array,
     ends: Int[Array, "rows #queries"],
+    window: Int[Array, "#rows #queries"] | None,
 ) -> Part:
-    """Each query sees its row's keys up to its end. A long cache is read only as far as is used."""
+    """Each query sees the `window` keys before its end. Of a long cache, only those are read."""
+    begins = None if window is None else ends - window
     rows, kv_heads, _, size = queries.shape
     capacity = keys.shape[-2]
     block = cpu.read_block(platform, BLOCK, READ_WHOLE) if capacity > READ_WHOLE else capacity
@@ -295,6 +320,8 @@ def _read(
         corner, extent = (*layer, first_row, 0, start, 0), (rows, kv_heads, block, size)
         places = start + jnp.arange(block)
         is_seen = (places >= index * block) & (places < ends[:, None, :, None])
+        if begins is not None:
+            is_seen &= places >= begins[:, None, :, None]
         parts = (
             jax.lax.dynamic_slice(stored, corner, (1,) * len(layer) + extent).reshape(extent)
             for stored in (keys, values)
@@ -304,8 +331,12 @@ def _read(
     if block == capacity:
         return read_block(0)
     nothing = jnp.zeros(queries.shape), jnp.full((*queries.shape[:-1], 1), MASKED)
+    first = 0 if begins is None else jnp.where(ends > 0, begins, NO_WINDOW).min().clip(0) // block
     return jax.lax.fori_loop(
-        0, -(-ends.max() // block), lambda index, so_far: _merge(so_far, read_block(index)), nothing
+        first,
+        -(-ends.max() // block),
+        lambda index, so_far: _merge(so_far, read_block(index)),
+        nothing,
     )
 
 

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
 from reef_jax.model.attention import Keys, Layout, row_attention
-from reef_jax.model.decoder import Policy, Weights
+from reef_jax.model.policy import Policy, Weights
 from reef_jax.sampling.cache import (
     Cache,
     CacheShape,
@@ -138,9 +138,9 @@ def prefill(
     """Each layer's keys and values. Rows are padded on the right, where no real token looks."""
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     layout = Layout(positions, jnp.ones_like(tokens), jnp.zeros_like(tokens))
-    return policy.hidden(
+    return policy.forward(
         weights, tokens, positions, row_attention(policy.settings, layout, tokens.shape[1])
-    )[1]
+    ).cache
 
 
 def extend(
@@ -154,9 +154,11 @@ def extend(
     """Adds a piece of a prompt to a slot. What padding writes is overwritten before use."""
     positions = start + jnp.arange(len(tokens))
     attend = extending_attention(policy.settings, slot, positions)
-    return policy.changed(stationary=True).hidden(
-        weights, tokens[None], positions[None], attend, cache
-    )[1]
+    return (
+        policy.changed(stationary=True)
+        .forward(weights, tokens[None], positions[None], attend, cache)
+        .cache
+    )
 
 
 def decode_chunk(
@@ -188,7 +190,9 @@ def decode_chunk(
             policy.settings, prefix_map, slots.held + slots.length, slots.active
         )
         positions = (starts + slots.held + slots.length)[:, None]
-        hidden, cache = policy.hidden(weights, slots.last_token[:, None], positions, attend, cache)
+        hidden, cache, _ = policy.forward(
+            weights, slots.last_token[:, None], positions, attend, cache
+        )
         logits = policy.logits(weights, hidden)[:, 0]
         tokens, logprobs = draw(
             logits,

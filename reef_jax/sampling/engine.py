@@ -30,7 +30,7 @@ from reef_jax.core import hosts, preemption
 from reef_jax.core.endpoint import Json, fail, settle, succeed
 from reef_jax.core.errors import RunError
 from reef_jax.core.records import Completion, Request
-from reef_jax.model.decoder import Policy, Weights, in_compute_type
+from reef_jax.model.policy import Policy, Weights, in_compute_type
 from reef_jax.model.sharding import round_up, shards
 from reef_jax.sampling.cache import BLOCK, CacheShape
 from reef_jax.sampling.decode import programs_for

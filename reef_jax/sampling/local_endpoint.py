@@ -12,7 +12,7 @@ from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json, then
 from reef_jax.core.errors import ContextError, UserError
 from reef_jax.core.records import Completion, Request, SamplingSettings, Stream
 from reef_jax.core.reply_format import ReplyFormat, as_reply
-from reef_jax.model.decoder import Policy, Weights
+from reef_jax.model.policy import Policy, Weights
 from reef_jax.sampling.engine import Engine, Generation, HeldWeights
 from reef_jax.sampling.sampler import Reply
 

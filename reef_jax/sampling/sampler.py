@@ -17,7 +17,7 @@ import numpy as np
 from reef_jax.core import hosts
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Alternatives, Completion, Request
-from reef_jax.model.decoder import Policy, Weights, in_compute_type
+from reef_jax.model.policy import Policy, Weights, in_compute_type
 from reef_jax.model.sharding import bucket, round_up, shards
 from reef_jax.sampling.cache import CacheShape, PrefixMap
 from reef_jax.sampling.decode import CHUNK_TOKENS, Chunk, Slots, programs_for

@@ -21,7 +21,7 @@ from reef_jax.core.config import with_defaults
 from reef_jax.core.errors import UserError
 from reef_jax.loop.models import configured_lora, make_policy
 from reef_jax.model.architecture import known_shape, read_architecture
-from reef_jax.model.decoder import Policy
+from reef_jax.model.policy import Policy, costs_of
 
 SAMPLING = ("prefill", "cache", "decode")
 
@@ -29,12 +29,10 @@ SAMPLING = ("prefill", "cache", "decode")
 def roofline(work: Workload, target: Slice, held: Mapping[str, int]) -> dict[str, float]:
     """Lower bounds, which leave out collectives, attention's arithmetic and every inefficiency."""
     policy, config, chip = work.policy, work.config, target.chip
-    size, peak = (
-        sum(math.prod(spec.shape) for spec in policy.tensors.values()),
-        chip.flops * target.chips,
-    )
+    costs, peak = costs_of(policy), chip.flops * target.chips
+    size = costs.layers + costs.head  # That a token meets.
     copies = policy.settings.mesh.shape["data"]
-    read = size * policy.settings.dtype.itemsize * copies / target.chips + held["cache"] / 2
+    read = costs.bytes * copies / target.chips + held["cache"] / 2
     token = max(read / chip.bandwidth, 2 * size * work.slots / peak)
     estimate = {"decode_seconds_per_token": token, "sampled_tokens_per_s": work.slots / token}
     if work.trains:

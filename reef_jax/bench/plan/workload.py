@@ -21,7 +21,7 @@ from reef_jax.learning.learner import (
     row_sharding,
 )
 from reef_jax.loop.models import base_dtype
-from reef_jax.model.decoder import Policy
+from reef_jax.model.policy import Policy
 from reef_jax.model.sharding import shards
 from reef_jax.model.weights import adapter_names, base_names, specs_of
 from reef_jax.recipes import find_recipe
@@ -49,10 +49,14 @@ class Workload:
         self.uses_engine = self.is_served or recipe.is_asynchronous or bool(has_episodes)
         self.held: dict[str, Any] = {}
         dtype, trained = policy.settings.dtype, adapter_names(policy) or base_names(policy)
-        base = specs_of(policy, base_names(policy), base_dtype(policy) if self.trains else dtype)
-        self._narrow = specs_of(policy, policy.tensors, dtype)
+        base = specs_of(
+            policy,
+            base_names(policy),
+            base_dtype(policy) if self.trains else policy.settings.frozen_dtype,
+        )
         self._params = specs_of(policy, trained, jnp.float32) if self.trains else {}
         self._frozen = {name: spec for name, spec in base.items() if name not in self._params}
+        self._narrow = specs_of(policy, policy.tensors, dtype) | self._frozen
         self.held |= {"parameters": self._params, "frozen base": self._frozen}
         self.held["sampler's weights"] = {
             n: self._narrow[n] for n in self._params if dtype != jnp.float32

@@ -31,7 +31,7 @@ from reef_jax.loop.publishing import Publisher
 from reef_jax.loop.run import drive
 from reef_jax.loop.search import Journal, Search, Searched
 from reef_jax.loop.training import Training
-from reef_jax.model.decoder import Costs, Weights, costs_of
+from reef_jax.model.policy import Costs, Weights, costs_of
 from reef_jax.recipes.base import Batch, recipe_code
 from reef_jax.rollouts.environments import Environment
 from reef_jax.rollouts.harness import read_harness

@@ -37,7 +37,7 @@ from reef_jax.store.files import exists, write_text
 
 if TYPE_CHECKING:
     from reef_jax.loop.parts import Parts
-    from reef_jax.model.decoder import Weights
+    from reef_jax.model.policy import Weights
 
 
 class Distil(WeightRecipe):

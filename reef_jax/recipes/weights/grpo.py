@@ -30,7 +30,7 @@ from reef_jax.rollouts.rollout import describe
 
 if TYPE_CHECKING:
     from reef_jax.loop.parts import Parts
-    from reef_jax.model.decoder import Weights
+    from reef_jax.model.policy import Weights
 
 
 class Grpo(WeightRecipe):

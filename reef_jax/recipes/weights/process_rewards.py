@@ -39,7 +39,7 @@ from reef_jax.tasks.rewards import checked_score
 if TYPE_CHECKING:
     from reef_jax.learning.scalar_model import ScalarLearner
     from reef_jax.loop.parts import Parts
-    from reef_jax.model.decoder import Weights
+    from reef_jax.model.policy import Weights
     from reef_jax.sampling.sampler import Decode
 
 

@@ -37,7 +37,7 @@ from reef_jax.store.records import Record, Records, Status, chats_of, waiting
 if TYPE_CHECKING:
     from reef_jax.learning.learner import TrainState
     from reef_jax.loop.parts import Parts
-    from reef_jax.model.decoder import Weights
+    from reef_jax.model.policy import Weights
 
 
 class Rewarded(NamedTuple):

@@ -30,7 +30,7 @@ from reef_jax.tasks.conversations import Target, demonstration, preference
 
 if TYPE_CHECKING:
     from reef_jax.loop.parts import Parts
-    from reef_jax.model.decoder import Weights
+    from reef_jax.model.policy import Weights
 
 logger = logging.getLogger(__name__)
 

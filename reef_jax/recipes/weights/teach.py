@@ -24,7 +24,7 @@ from reef_jax.tasks.conversations import demonstration
 
 if TYPE_CHECKING:
     from reef_jax.loop.parts import Parts
-    from reef_jax.model.decoder import Weights
+    from reef_jax.model.policy import Weights
 
 Taught = tuple[Sample, tuple[int, ...]]  # With the prompt that its teacher reads.
 

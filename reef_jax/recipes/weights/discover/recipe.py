@@ -36,7 +36,7 @@ from reef_jax.tasks.math_answers import visible_text
 
 if TYPE_CHECKING:
     from reef_jax.loop.parts import Parts
-    from reef_jax.model.decoder import Weights
+    from reef_jax.model.policy import Weights
 
 
 @dataclass(frozen=True)

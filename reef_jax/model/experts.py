@@ -1,0 +1,78 @@
+"""A mixture of experts: each token is multiplied only with the experts that it chose.
+
+Tokens are sorted by expert, so each projection is one ragged product, and none is dropped. Every
+device holds whole experts. It computes its own for the tokens that it sees, and the results add up.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Bool, Float, Int
+
+from reef_jax.model.architecture import Experts
+from reef_jax.model.cpu import matmul_precision
+from reef_jax.model.sharding import RULES, sharding_for
+
+Chosen = Int[Array, "batch time chosen"]
+Shares = Float[Array, "batch time chosen"]
+Ragged = Callable[[Float[Array, "rows inputs"], Float[Array, "experts inputs outputs"]], Array]
+# (the ragged product, the experts' tensors, rows in the order of their experts) -> their outputs
+Network = Callable[[Ragged, Any, Float[Array, "rows width"]], Float[Array, "rows width"]]
+
+
+def route(logits: Float[Array, "batch time experts"], experts: Experts) -> tuple[Shares, Chosen]:
+    shares, chosen = jax.lax.top_k(jax.nn.softmax(logits.astype(jnp.float32)), experts.chosen)
+    return shares / shares.sum(axis=-1, keepdims=True) if experts.renormalises else shares, chosen
+
+
+def mix(
+    mesh: Mesh,
+    network: Network,
+    tensors: Any,
+    x: Float[Array, "batch time width"],
+    routing: tuple[Shares, Chosen],
+    *,
+    is_stationary: bool,
+) -> Float[Array, "batch time width"]:
+    """While decoding, the few tokens go to all experts. In training, FSDP gathers the experts."""
+    if mesh.size == 1:
+        return _mix_own(network, tensors, x, *routing)
+    holders = RULES["experts"] if is_stationary else RULES["experts"][:1]
+    rows = sharding_for(mesh, x.shape[:1], ("replicas" if is_stationary else "batch",)).spec
+
+    def local(tensors: Any, x: Array, shares: Shares, chosen: Chosen) -> Array:
+        first = jax.lax.axis_index(holders) * len(jax.tree.leaves(tensors)[0])
+        return jax.lax.psum(_mix_own(network, tensors, x, shares, chosen - first), holders)
+
+    specs = (PartitionSpec(holders), rows, rows, rows)
+    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)(
+        tensors, x, *routing
+    )
+
+
+def _mix_own(network: Network, tensors: Any, x: Array, shares: Shares, chosen: Chosen) -> Array:
+    count = len(jax.tree.leaves(tensors)[0])
+    own = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()  # Others sort last.
+    order, sizes = jnp.argsort(own), jnp.bincount(own, length=count + 1)[:count]
+    is_own = (own[order] < count)[:, None]
+
+    def ragged(rows: Array, matrices: Array) -> Array:
+        # A kernel leaves the rows past the last group undefined, and their gradients too.
+        rows, precision = jnp.where(is_own, rows, 0), matmul_precision(rows.dtype)
+        product = jax.lax.ragged_dot(rows, matrices.astype(rows.dtype), sizes, precision)
+        return jnp.where(is_own, product, 0)
+
+    outputs = network(ragged, tensors, x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]])
+    by_token = outputs[jnp.argsort(order)].reshape(*chosen.shape, -1)
+    return jnp.sum(by_token * shares[..., None], axis=-2).astype(x.dtype)
+
+
+def load_of(
+    chosen: Int[Array, "layers batch time chosen"], is_real: Bool[Array, "batch time"], count: int
+) -> Int[Array, "layers experts"]:
+    """The tokens that each expert got."""
+    picked = (chosen[..., None] == jnp.arange(count)) & is_real[..., None, None]
+    return picked.sum(axis=(1, 2, 3))

@@ -1,0 +1,129 @@
+"""The policy: the decoder as pure functions of a dictionary of weights.
+
+Weights are always an argument, so new ones never recompile. An adapter is more entries in the same
+dictionary, and the reference model is the same base weights read without it.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jaxtyping import Array, Float, Int
+
+from reef_jax.model.architecture import LayerKind
+from reef_jax.model.attention import MASKED, Attend
+from reef_jax.model.cpu import project_onto_rows
+from reef_jax.model.decoder import (
+    STACKED,
+    Decoder,
+    DecoderSettings,
+    Forward,
+    Hidden,
+    TensorSpec,
+    narrowed,
+)
+from reef_jax.model.sharding import constrain
+
+Weights = dict[str, jax.Array]  # By Hugging Face name.
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Policy:
+    settings: DecoderSettings
+    usable_ids: int  # Output rows past the tokenizer's last id are padding, and get no probability.
+
+    def forward(
+        self,
+        weights: Weights,
+        tokens: Int[Array, "batch time"],
+        positions: Int[Array, "batch time"],
+        attend: Attend,
+        cache: Sequence[Any] | None = None,
+    ) -> Forward:
+        variables = {"params": traverse_util.unflatten_dict(weights, sep=".")["model"]}
+        outputs: Any = Decoder(self.settings).apply(variables, tokens, positions, attend, cache)
+        return outputs
+
+    def logits(self, weights: Weights, hidden: Hidden) -> Float[Array, "batch time vocabulary"]:
+        """In float32, whatever the compute type."""
+        head = weights[EMBEDDING if self.settings.architecture.tied else HEAD]
+        settings = self.settings
+        logits = project_onto_rows(
+            settings.lay_out(hidden, "width"), narrowed(head, hidden.dtype), settings.platform
+        )
+        logits = settings.lay_out(logits, "vocabulary")
+        if cap := settings.architecture.logit_cap:
+            logits = cap * jnp.tanh(logits / cap)
+        if self.usable_ids < len(head):
+            logits = jnp.where(jnp.arange(len(head)) < self.usable_ids, logits, MASKED)
+        return constrain(logits, self.settings.mesh, "batch", None, "vocabulary")
+
+    def without_adapter(self) -> "Policy":
+        return self.changed(lora=None)
+
+    def changed(self, **settings: Any) -> "Policy":
+        return replace(self, settings=replace(self.settings, **settings))
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, TensorSpec]:
+        """Every weight's shape in memory and its logical axes, as the modules declare them."""
+        architecture, specs = self.settings.architecture, {}
+        kinds = architecture.kinds
+        # A layer's tensors depend only on whether it is sparse, so tracing one of each is enough.
+        examples = {kind.is_sparse: kind for kind in kinds}
+        declared = {is_sparse: self._declared(kind) for is_sparse, kind in examples.items()}
+        for layer, kind in [(STACKED, kinds[0])] if self.settings.scan else enumerate(kinds):
+            for name, box in declared[kind.is_sparse].items():
+                stack = int(self.settings.scan and ".0." in name)
+                specs[name.replace(".0.", f".{layer}.")] = TensorSpec(
+                    (len(kinds),) * stack + box.value.shape, (None,) * stack + box.names
+                )
+        return specs if architecture.tied else {**specs, HEAD: specs[EMBEDDING]}
+
+    def _declared(self, kind: LayerKind) -> dict[str, nn.Partitioned]:
+        one_layer = replace(self.settings.architecture, layers=1, pattern=(kind,))
+        decoder = Decoder(replace(self.settings, architecture=one_layer, stationary=False))
+
+        def declare() -> Any:
+            tokens = jnp.zeros((1, 1), jnp.int32)
+            attend = jax.tree_util.Partial(lambda queries, *_: (queries, None))
+            return decoder.init(jax.random.key(0), tokens, tokens, attend)["params"]
+
+        return traverse_util.flatten_dict({"model": jax.eval_shape(declare)}, sep=".")
+
+
+class Costs(NamedTuple):
+    """The arithmetic of the weight matrices. That of attention itself is left out."""
+
+    layers: int  # Parameters that every token meets.
+    head: int  # Those that only a scored or sampled token meets.
+    bytes: int  # Read to decode one token.
+    training_passes: int  # Forward, backward to the inputs, and without LoRA to the weights too.
+
+    def forward_flops(self, prompt_tokens: int, reply_tokens: int) -> int:
+        return 2 * (self.layers * (prompt_tokens + reply_tokens) + self.head * reply_tokens)
+
+
+@functools.cache
+def costs_of(policy: Policy) -> Costs:
+    sizes = {name: math.prod(spec.shape) for name, spec in policy.tensors.items()}
+    layers, head = sum(size for name, size in sizes.items() if ".layers." in name), sizes[EMBEDDING]
+    settings, idle = policy.settings, 0
+    if mixture := settings.architecture.experts:  # A batch may read all, but a token meets few.
+        in_experts = sum(size for name, size in sizes.items() if ".experts." in name)
+        idle = in_experts // mixture.count * (mixture.count - mixture.chosen)
+    read = (layers + head) * settings.frozen_dtype.itemsize
+    return Costs(layers - idle, head, read, 2 if settings.lora else 3)
+
+
+def in_compute_type(policy: Policy, weights: Weights) -> Weights:
+    """Narrows float32 master weights once, where the decode loop would do it for every token."""
+    return {name: narrowed(each, policy.settings.dtype) for name, each in weights.items()}

@@ -1,0 +1,72 @@
+"""Rotary position embeddings, and the ways of stretching them over a longer context."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from reef_jax.model import cpu
+
+Rotation = tuple[Float[Array, "batch time 1 half"], Float[Array, "batch time 1 half"]]
+
+
+@dataclass(frozen=True)
+class Llama3:
+    low_freq_factor: float
+    high_freq_factor: float
+    original_context: int
+
+
+@dataclass(frozen=True)
+class Yarn:
+    original_context: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+
+
+@dataclass(frozen=True)
+class Rope:
+    base: float
+    factor: float = 1.0  # By which waves are slowed.
+    blend: Llama3 | Yarn | None = None  # Spares the short waves. None slows all alike.
+    amplitude: float = 1.0  # Of the cosine and the sine, so scores scale by its square.
+
+
+def frequencies(rope: Rope, size: int) -> np.ndarray:
+    plain, blend = rope.base ** (-np.arange(0, size, 2) / size), rope.blend
+    kept = np.zeros_like(plain)
+    if isinstance(blend, Llama3):
+        turns = blend.original_context * plain / (2 * np.pi)
+        kept = np.interp(turns, [blend.low_freq_factor, blend.high_freq_factor], [0.0, 1.0])
+    elif isinstance(blend, Yarn):  # arXiv:2309.00071.
+        # The pairs of features that turn so many times over the original context.
+        low, high = (
+            size * math.log(blend.original_context / (2 * math.pi * turns), rope.base) / 2
+            for turns in (blend.beta_fast, blend.beta_slow)
+        )
+        low, high = (math.floor(low), math.ceil(high)) if blend.truncate else (low, high)
+        low, high = max(low, 0), min(high, size - 1)
+        kept = 1 - np.clip((np.arange(size // 2) - low) / (high - low or 0.001), 0, 1)
+    return kept * plain + (1 - kept) * plain / rope.factor
+
+
+def rotation_at(positions: Int[Array, "batch time"], rope: Rope | None, size: int) -> Rotation:
+    """With no `rope` it turns nothing, so that such a layer runs the same program as the others."""
+    if rope is None:
+        shape = (*positions.shape, 1, size // 2)
+        return jnp.ones(shape), jnp.zeros(shape)
+    angles = positions[..., None, None] * frequencies(rope, size).astype(np.float32)
+    cos, sin = cpu.cos_and_sin(angles)
+    return (cos, sin) if rope.amplitude == 1 else (cos * rope.amplitude, sin * rope.amplitude)
+
+
+def rotate(
+    x: Float[Array, "batch time heads size"], rotation: Rotation
+) -> Float[Array, "batch time heads size"]:
+    cos, sin = rotation
+    first, second = jnp.split(x, 2, axis=-1)
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return rotated.astype(x.dtype)
