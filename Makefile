@@ -33,7 +33,8 @@ models: $(VENV)/.dev $(REFERENCE)/.installed  ## OLMo-2-1B and SmolLM3-3B: parit
 	REEF_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python $(BIN)/pytest -m large -rP --show-capture=stdout
 
 olmo-gsm8k: install  ## OLMo-2-1B's published GSM8K figure.
-	$(BIN)/reef-jax eval --config=gsm8k_olmo --config.data.eval="$(GSM8K)/test.jsonl"
+	mkdir -p runs
+	$(BIN)/reef-jax eval --config=gsm8k_olmo --replies=runs/olmo-gsm8k.json --config.data.eval="$(GSM8K)/test.jsonl"
 
 check-pods: $(VENV)/.dev  ## Several processes, the TPU compiler and the launchers, with only loopback.
 	shellcheck --external-sources --source-path=SCRIPTDIR launch/*.sh .ci/run

@@ -10,7 +10,7 @@ from reef_jax.configs import gsm8k_grpo
 def get_config() -> ConfigDict:
     config = gsm8k_grpo.get_config()
     config.model.name = "allenai/OLMo-2-0425-1B-Instruct"
-    config.model.base_dtype = "bfloat16"
+    config.model.dtype = "bfloat16"
     config.data.system_prompt = ""
     config.sampling.max_new_tokens = 384
     config.sampling.slots = 32

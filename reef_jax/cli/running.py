@@ -18,6 +18,7 @@ from reef_jax.cli.inspecting import described
 from reef_jax.core import hosts, preemption
 from reef_jax.core.config import flatten, load_config, with_overrides
 from reef_jax.core.errors import UserError
+from reef_jax.store.files import write_json
 from reef_jax.store.run_directory import RunDirectory
 
 
@@ -32,6 +33,7 @@ def _add_evaluate(commands: Commands) -> None:
     add_config(parser)
     add_release(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--replies", metavar="F", type=Path, help="write each task's, as JSON")
 
 
 def evaluate(options: argparse.Namespace) -> None:
@@ -48,7 +50,15 @@ def evaluate(options: argparse.Namespace) -> None:
         raise UserError("Give --config, or --workdir to use that run's config.")
     from reef_jax.loop.run import launched, score
 
-    report = launched(lambda: score(config, options.workdir, release))
+    def work() -> dict[str, Any]:
+        evaluation = score(config, options.workdir, release)
+        if options.replies:
+            write_json(options.replies, vars(evaluation))
+        return evaluation.report()
+
+    if options.replies and (options.replies.is_dir() or not options.replies.parent.is_dir()):
+        raise UserError(f"--replies={options.replies} must name a file in a folder that exists.")
+    report = launched(work)
     if options.json:
         print(json.dumps(report))
         return

@@ -27,7 +27,7 @@ from reef_jax.loop.loop import Loop
 from reef_jax.loop.search import Search
 from reef_jax.recipes import checked_recipe, find_recipe
 from reef_jax.recipes.base import WeightRecipe, recipe_code
-from reef_jax.rollouts.evaluation import Evaluator, evaluate_side, examine
+from reef_jax.rollouts.evaluation import Evaluation, Evaluator, evaluate_side, examine
 from reef_jax.rollouts.harness import Harness
 from reef_jax.rollouts.rollout import Rollouts, Runner
 from reef_jax.store.files import exists, read_json, write_json
@@ -142,8 +142,8 @@ def _search(config: ConfigDict, run: RunDirectory, stack: contextlib.ExitStack) 
     return summary | audit(run.weights, history.find("first"), history.newest()).summary()
 
 
-def score(config: ConfigDict, workdir: str | None = None, release: str = "head") -> Json:
-    """The held-out figures of a release, or else of the config's model and harness."""
+def score(config: ConfigDict, workdir: str | None = None, release: str = "head") -> Evaluation:
+    """The held-out replies and rewards of a release, or else of the config's model and harness."""
     recipe = find_recipe(config)
     if not getattr(recipe, "runs_tasks", True):
         raise UserError(
@@ -160,7 +160,7 @@ def score(config: ConfigDict, workdir: str | None = None, release: str = "head")
             agent = stack.enter_context(open_agent(config, workdir, release))
             runner = Runner(config, getattr(agent, "endpoint", cast(Endpoint, None)), env)
             [side] = hosts.on_leader(examine)(runner, [agent.harness.files], tasks)["sides"]
-            return evaluate_side(config, side).report()
+            return evaluate_side(config, side)
         from reef_jax.loop.models import open_for_sampling, start_engine
 
         harness = Harness()
@@ -172,4 +172,4 @@ def score(config: ConfigDict, workdir: str | None = None, release: str = "head")
         engine = functools.cache(lambda: start_engine(model, weights, stack))
         rollouts = Rollouts(config, env, model.sampler, engine, harness)
         other_sets = {label: model.prompts(each) for label, each in others.items()}
-        return Evaluator(config, model.prompts(tasks), rollouts, other_sets)(weights).report()
+        return Evaluator(config, model.prompts(tasks), rollouts, other_sets)(weights)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from reef_jax.model.cpu import matmul_precision
+from reef_jax.model.cpu import matmul_precision, query_key_products
 from reef_jax.model.sharding import round_up, sharding_for
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def softmax_attention(
     """The output in float32, and the log of the softmax's total, which lets two parts be merged."""
     precision = matmul_precision(queries.dtype)
     exact = {"precision": precision, "preferred_element_type": jnp.float32}
-    scores = jnp.einsum("...qd,...kd->...qk", queries, keys, **exact) / math.sqrt(keys.shape[-1])
+    scores = query_key_products(queries, keys) / math.sqrt(keys.shape[-1])
     scores = jnp.where(mask, scores, MASKED)
     peak = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True))
     weights = jnp.exp(scores - peak)

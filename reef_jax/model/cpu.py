@@ -20,6 +20,7 @@ from jaxtyping import Array, Float
 # glibc's mallopt options.
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 SECONDS_TO_START = 0.05
+FEW_QUERIES = 16
 
 
 class CpuHeap:
@@ -176,6 +177,28 @@ def cos_and_sin(angles: Array) -> tuple[Array, Array]:
         lambda is_sine: jnp.where(is_sine, jnp.sin(angles), jnp.cos(angles)), jnp.array([0, 1])
     )
     return cos, sin
+
+
+def cache_dtype(platform: str, dtype: Any) -> Any:
+    """To write one token to a bfloat16 cache, the CPU backend would widen all of it and back."""
+    return jnp.float32 if platform == "cpu" else dtype
+
+
+def query_key_products(
+    queries: Float[Array, "*batch queries size"], keys: Float[Array, "*batch keys size"]
+) -> Float[Array, "*batch queries keys"]:
+    """The CPU backend repacks the right operand. For a few queries, that must not be the keys."""
+    exact: Any = {"precision": matmul_precision(keys.dtype), "preferred_element_type": jnp.float32}
+
+    def plain(queries: Array, keys: Array) -> Array:
+        return jnp.einsum("...qd,...kd->...qk", queries, keys, **exact)
+
+    def swapped(queries: Array, keys: Array) -> Array:
+        return jax.lax.optimization_barrier(plain(keys, queries)).swapaxes(-1, -2)
+
+    if not 1 < queries.shape[-2] <= FEW_QUERIES:
+        return plain(queries, keys)
+    return jax.lax.platform_dependent(queries, keys, cpu=swapped, default=plain)
 
 
 def read_block(platform: str, smallest: int, largest: int) -> int:

@@ -73,7 +73,8 @@ def cache_spec(settings: DecoderSettings, shape: CacheShape) -> Cache:
 
     def spec(rows: int, tokens: int) -> jax.ShapeDtypeStruct:
         size = (*stack, rows, model.kv_heads, tokens, model.head_size)
-        return jax.ShapeDtypeStruct(size, settings.dtype, sharding=_sharding(settings.mesh, size))
+        dtype = cpu.cache_dtype(settings.platform, settings.dtype)
+        return jax.ShapeDtypeStruct(size, dtype, sharding=_sharding(settings.mesh, size))
 
     shared, own = spec(shape.prefixes, shape.prefix_tokens), spec(shape.slots, shape.new_tokens)
     return [LayerCache._make([shared, shared, own, own])] * (1 if stack else model.layers)
@@ -89,7 +90,8 @@ def store_prefixes(
     """An entry past the end of the pool marks a padding row, which is dropped."""
 
     def store(pool: Array, new: Keys) -> Array:
-        return pool.at[..., entries, :, : new.shape[-3], :].set(new.swapaxes(-3, -2), mode="drop")
+        by_head = new.swapaxes(-3, -2).astype(pool.dtype)
+        return pool.at[..., entries, :, : new.shape[-3], :].set(by_head, mode="drop")
 
     return [
         layer._replace(
@@ -294,7 +296,7 @@ def _write(
     new: Keys,
 ) -> Array:
     """Each head is indexed too. Given a slice of heads, a TPU would transpose the whole cache."""
-    heads = jnp.arange(stored.shape[-3])
+    heads, new = jnp.arange(stored.shape[-3]), new.astype(stored.dtype)
     return stored.at[*layer, rows[:, None, None], heads, places[..., None]].set(new, mode="drop")
 
 
@@ -326,7 +328,7 @@ def _read(
             jax.lax.dynamic_slice(stored, corner, (1,) * len(layer) + extent).reshape(extent)
             for stored in (keys, values)
         )
-        return softmax_attention(queries, next(parts), next(parts), is_seen)
+        return softmax_attention(queries.astype(keys.dtype), next(parts), next(parts), is_seen)
 
     if block == capacity:
         return read_block(0)
