@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from reef_jax import Task, UserError
 from reef_jax.core.chat import Chat, conversation, render_prompts
-from reef_jax.core.reply_format import as_scored
+from reef_jax.core.reply_format import as_scored, read_calls, tool_call
 from reef_jax.tasks.rewards import load_reward
 
 
@@ -62,3 +62,46 @@ def test_a_template_that_refuses_the_messages_is_quoted(tmp_path):
     chat = chat_with(tmp_path, "{{ raise_exception('No system role here') }}")
     with pytest.raises(UserError, match="No system role here"):
         chat.encode(conversation("hi", "system"))
+
+
+def with_a_call(*results):
+    calls = [tool_call("add", {"n": n}, f"call_{n}") for n in range(len(results))]
+    said = {"role": "assistant", "content": "", "tool_calls": calls}
+    told = [
+        {"role": "tool", "tool_call_id": call["id"], "content": result}
+        for call, result in zip(calls, results, strict=True)
+    ]
+    return [{"role": "user", "content": "Add."}, said, *told]
+
+
+ADD = [{"type": "function", "function": {"name": "add", "description": "Sums up."}}]
+
+
+def test_a_template_that_lists_tools_but_drops_calls_gets_them_as_text(tmp_path):
+    chat = chat_with(tmp_path, "{{ tools | tojson }}" + tiny.TEMPLATE)
+    text = chat.decode(chat.encode(with_a_call("seven"), ADD))
+    assert text.count("Sums up.") == 1
+    assert text.endswith('a:<tool_call>{"name": "add", "arguments": {"n": 0}}</tool_call>t:sevena:')
+
+
+def test_a_template_whose_roles_must_alternate_gets_results_in_one_turn(tmp_path):
+    check = "{% if messages[-1].role == messages[-2].role %}{{ raise_exception('must alternate') }}"
+    chat = chat_with(tmp_path, check + "{% endif %}" + tiny.TEMPLATE)
+    text = chat.decode(chat.encode(with_a_call("seven", "eight"), ADD))
+    assert "Sums up." in text and "seven</tool_response>\n\n<tool_response>eight" in text
+
+
+def test_mistrals_template_gets_matching_ids_of_nine_characters(tmp_path):
+    ids = "{{ messages[1].tool_calls[0].id }} {{ messages[2].tool_call_id }}"
+    template = "{{ tools }}[TOOL_CALLS]{% if messages[2] %} " + ids + "{% endif %}"
+    chat = chat_with(tmp_path, template)
+    *_, call, result = chat.decode(chat.encode(with_a_call("seven"), ADD)).split()
+    assert call == result and len(call) == 9
+
+
+@pytest.mark.parametrize(
+    "written", ['[{"name": "add", "arguments": {"n": 1}}]', 'add[ARGS]{"n": 1}']
+)
+def test_both_of_mistrals_forms_of_a_call_are_read(written):
+    text, [call] = read_calls(f"Wait. [TOOL_CALLS]{written}", ADD)
+    assert (text, call["function"]) == ("Wait.", {"name": "add", "arguments": '{"n": 1}'})

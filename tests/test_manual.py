@@ -16,6 +16,7 @@ from reef_jax.cli.arguments import split_overrides
 from reef_jax.cli.main import make_parser
 from reef_jax.core import config_checks
 from reef_jax.core.config import flatten
+from reef_jax.loop import trainer
 from reef_jax.recipes.weights.discover.problem import load_problem
 from reef_jax.sandbox import Sandbox
 
@@ -88,6 +89,14 @@ def test_the_example_program_trains_in_at_most_twenty_lines(examples, folder, mo
     runpy.run_path("train.py", run_name="__main__")
     assert "parameters moved" in capsys.readouterr().out
     assert len(EXAMPLES["train.py"].splitlines()) <= 20
+
+
+def test_the_notebook_example_steps_twice(examples, folder, monkeypatch, capsys):
+    def small(name, changes):
+        return tiny.recipe_config(name, folder, changes | {"data.eval_size": 2})
+
+    monkeypatch.setattr(trainer, "load_config", small)
+    assert runpy.run_path("notebook.py")["t"].steps == 2
 
 
 def test_the_example_problem_loads_and_scores(tmp_path):

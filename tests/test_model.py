@@ -41,22 +41,12 @@ def test_both_rope_layouts_give_the_same_logits_and_not_the_default_base(tmp_pat
     ("changes", "named"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"model_type": "qwen3_moe", "architectures": ...}, "qwen3_moe"),
+        ({"model_type": "mixtral", "architectures": ...}, "mixtral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        (
-            {
-                "model_type": "qwen2",
-                "architectures": ...,
-                "use_sliding_window": True,
-                "sliding_window": 8,
-                "max_window_layers": 0,
-            },
-            "sliding-window",
-        ),
     ],
 )
 def test_what_the_decoder_lacks_is_refused_by_name(tmp_path, changes, named):
@@ -147,7 +137,12 @@ def test_bfloat16_compute_stays_near_float32_and_gives_float32_logits(folder):
 
 @pytest.mark.parametrize(
     ("name", "parameters"),
-    [("HuggingFaceTB/SmolLM2-135M-Instruct", 134_515_008), ("Qwen/Qwen3-4B", 4_022_468_096)],
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 134_515_008),
+        ("Qwen/Qwen3-4B", 4_022_468_096),
+        ("Qwen/Qwen3-30B-A3B", 30_532_122_624),
+        ("google/gemma-3-4b-it", 3_880_263_168),
+    ],
 )
 def test_a_shipped_shape_has_the_models_parameter_count(folder, name, parameters):
     policy = models.make_policy(tiny.config_for(folder), known_shape(name), 1, None)
