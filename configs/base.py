@@ -51,6 +51,7 @@ def get_config() -> ConfigDict:
     model.dtype = "auto"  # Of the computation. auto is float32 on a CPU, else bfloat16.
     model.base_dtype = "auto"  # Of frozen weights in memory: as model.dtype, or bfloat16.
     model.remat = False  # Recompute each whole layer in the backward pass, to save memory.
+    model.remat_keeps = ()  # But keep the outputs of these, such as q_proj, k_proj and v_proj.
     model.scan_layers = False  # Compile one layer for all. For accelerators: a CPU runs it slower.
     model.attention = "auto"  # splash on a TPU, cudnn on a GPU in bfloat16, and otherwise xla.
 
@@ -84,6 +85,8 @@ def get_config() -> ConfigDict:
     rollout.advantage = _plugin("grpo")  # Or rloo, reinforce, or your own function.
     rollout.normalize_std = True
     rollout.whiten = False  # Then standardise the advantages over all of a step's tokens.
+    # Steps by which sampling may run ahead, so that no slot waits for a batch's longest reply.
+    rollout.max_staleness = 0
     rollout.max_turns = 8  # Replies to an `env` in one episode.
     rollout.keep = 256  # The most of a step's rollouts that are written to rollouts/. 0 is none.
     rollout.dynamic_rounds = 0  # Drop groups of equal rewards, and sample up to so many rounds.
@@ -101,6 +104,7 @@ def get_config() -> ConfigDict:
     sampling.top_p = 1.0
     sampling.stop = ()  # Strings that end a reply.
     sampling.slots = 64  # Replies decoded at a time. The rest wait for a free slot.
+    sampling.cache_tokens = 0  # The most in the KV cache, a server's too. 0 is 40% of the memory.
 
     loss = config.loss = ConfigDict()
     loss.aggregation = "seq_mean"  # seq_mean, token_mean, fixed_norm or token_sum.
@@ -131,7 +135,7 @@ def get_config() -> ConfigDict:
     train.minibatches = 1  # Updates in each pass. Nothing is clipped unless there are several.
     # These four change memory and speed, never the gradient.
     train.microbatch_rows = 1  # Packed rows for each data shard.
-    train.min_row_tokens = 256  # Rows grow from here to hold the largest group.
+    train.min_row_tokens = 256  # The length of rows is chosen for each batch, from here up.
     train.max_row_tokens = 16_384  # A larger group is split, and its prompt computed again.
     train.logit_chunk = 256  # Positions of a row whose logits exist at a time.
 

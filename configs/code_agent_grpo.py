@@ -18,6 +18,5 @@ def get_config() -> ConfigDict:
     config.agent.max_steps = 2
     config.sampling.max_new_tokens = 48
     config.server.context = 512
-    config.train.min_row_tokens = 640
     config.train.logit_chunk = 128
     return config

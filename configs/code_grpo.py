@@ -15,6 +15,5 @@ def get_config() -> ConfigDict:
     config.data.system_prompt = "Reply with code only."
     config.sampling.max_new_tokens = 40
     config.sandbox.seconds = 5.0
-    config.train.min_row_tokens = 384
     config.train.logit_chunk = 96
     return config

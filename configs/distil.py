@@ -21,6 +21,5 @@ def get_config() -> ConfigDict:
     config.loss.kl_coef = 0.0
     config.loss.log_kl = False
     config.optimizer.learning_rate = 5e-4
-    config.train.min_row_tokens = 320
     config.train.logit_chunk = 80
     return config

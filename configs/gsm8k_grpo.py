@@ -16,6 +16,5 @@ def get_config() -> ConfigDict:
     config.data.system_prompt = "Answer in two or three short sentences."
     config.sampling.max_new_tokens = 96
     config.optimizer.learning_rate = 2e-4
-    config.train.min_row_tokens = 1024  # Above nearly every group, so rows have one length.
     config.checkpoint.every = 4
     return config

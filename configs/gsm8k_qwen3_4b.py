@@ -24,7 +24,6 @@ def get_config() -> ConfigDict:
     config.sampling.slots = 256
     config.loss.tis_cap = 2.0  # In bfloat16 the sampler and the trainer round differently.
     config.optimizer.warmup_steps = 10
-    config.train.min_row_tokens = 5120  # Above any group, so rows have one length.
     config.train.logit_chunk = 2048
     config.eval.every = 25
     config.checkpoint.every = 25

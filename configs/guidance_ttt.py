@@ -15,5 +15,4 @@ def get_config() -> ConfigDict:
     config.executor.max_new_tokens = 56
     config.executor.tags = False
     config.server.context = 512
-    config.train.min_row_tokens = 384
     return config

@@ -30,7 +30,6 @@ def get_config() -> ConfigDict:
     config.judge.timeout = 3600.0
     config.openclaw.teacher_weight = 1.0
     config.optimizer.learning_rate = 1e-5
-    config.train.min_row_tokens = 4096
     config.train.logit_chunk = 1024
     config.release.keep = 4  # Each is 16 GB.
     config.agent.tools = ("read_file", "write_file", "list_files", "search_files")

@@ -14,7 +14,6 @@ def get_config() -> ConfigDict:
     config.data.system_prompt = "Answer in one short sentence."
     config.sampling.max_new_tokens = 32
     config.optimizer.learning_rate = 3e-4
-    config.train.min_row_tokens = 448  # Above any group, so the update compiles once.
     config.train.logit_chunk = 112
     config.checkpoint.every = 4
     return config

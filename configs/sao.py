@@ -25,6 +25,5 @@ def get_config() -> ConfigDict:
     config.optimizer.learning_rate = 5e-4
     config.sao.critic_learning_rate = 5e-4
     config.server.context = 512
-    config.train.min_row_tokens = 320
     config.train.logit_chunk = 80
     return config

@@ -25,6 +25,5 @@ def get_config() -> ConfigDict:
     config.optimizer.learning_rate = 2e-4
     config.optimizer.b2 = 0.98
     config.optimizer.weight_decay = 0.1
-    config.train.min_row_tokens = 320
     config.train.logit_chunk = 80
     return config

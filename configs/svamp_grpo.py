@@ -29,7 +29,6 @@ def get_config() -> ConfigDict:
     config.loss.kl_coef = 0.0
     config.loss.log_kl = False
     config.optimizer.learning_rate = 3e-4
-    config.train.min_row_tokens = 768  # Two or three groups, so the update seldom compiles.
     config.train.logit_chunk = 128
     config.checkpoint.every = 4
     return config

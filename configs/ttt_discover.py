@@ -22,7 +22,6 @@ def get_config() -> ConfigDict:
     config.optimizer.learning_rate = 3e-4
     config.optimizer.b2 = 0.95
     config.optimizer.max_grad_norm = 0.0
-    config.train.min_row_tokens = 576
     config.train.logit_chunk = 96
     config.checkpoint.every = 1
     return config

@@ -24,7 +24,6 @@ def get_config() -> ConfigDict:
     config.rollout.group_size = 64
     config.sampling.max_new_tokens = 26_000
     config.optimizer.learning_rate = 4e-5
-    config.train.min_row_tokens = 32_768
     config.train.max_row_tokens = 32_768
     config.train.logit_chunk = 2048
     config.sandbox.seconds = 600.0

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import tiny
@@ -5,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reef_jax.core.records import Sample, Sampled, join_turns
-from reef_jax.learning.batches import Packing, pack
+from reef_jax.learning.batches import Packing, RowShape, pack, real_tokens
 
 samples = st.lists(
     st.builds(
@@ -37,9 +39,9 @@ def unpack(microbatches):
                 yield tuple(prompt), tuple(reply), batch.advantages[row][own][0]
 
 
-@given(samples, packings)
-def test_packing_loses_repeats_and_mixes_nothing(samples, packing):
-    microbatches = pack(samples, packing, "seq_mean", norm=20)
+@given(samples, packings, st.sampled_from([None, [], [RowShape(40, 40), RowShape(96, 24)]]))
+def test_packing_loses_repeats_and_mixes_nothing(samples, packing, shapes):
+    microbatches = pack(samples, packing, "seq_mean", norm=20, shapes=copy.copy(shapes))
     trained = [(s.prompt_ids, s.token_ids, s.advantage) for s in samples if s.loss_mask]
     assert sorted(unpack(microbatches)) == sorted(trained)
     assert len({(batch.tokens.shape, batch.span) for batch in microbatches}) <= 1
@@ -88,3 +90,18 @@ def test_an_episode_weighs_the_same_whole_or_split(aggregation):
 
     (one, whole), (two, split) = weights((3, 4, 5, 6, 7, 8)), weights((3, 8))
     assert (one, two) == (1, 2) and split == pytest.approx(whole)
+
+
+def test_groups_are_split_to_fill_more_shards_than_there_are_groups():
+    samples = [tiny.sample(group, 33, 120, 1.0) for group in range(32) for _ in range(8)]
+    [batch] = pack(samples, Packing(64, 256, 16_384, 4096), "seq_mean", norm=1, shapes=[])
+    assert batch.tokens.shape == (64, 32 + 4 * 120)
+    assert real_tokens([batch], samples) == 32 * (32 + 8 * 120)
+
+
+def test_a_shape_is_used_again_until_it_is_too_short_or_far_too_costly():
+    shapes = []
+    for length, count in ((100, 1), (90, 1), (110, 1), (300, 2), (280, 2), (4000, 3), (100, 3)):
+        samples = [tiny.sample(group, 9, length, 1.0) for group in range(4) for _ in range(8)]
+        pack(samples, Packing(1, 256, 16_384, 512), "seq_mean", norm=1, shapes=shapes)
+        assert len(shapes) == count

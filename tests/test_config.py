@@ -79,7 +79,7 @@ def test_a_mistake_in_a_users_file_is_located(tmp_path, line, message):
         ("optimizer.learning_rat", "optimizer.learning_rate"),
         ("optimiser.learning_rate", "optimizer.learning_rate"),
         ("learning_rate", "optimizer.learning_rate or prm.learning_rate"),
-        ("rollout.top_k", "openclaw.top_k or sampling.top_k"),
+        ("rollout.top_k", "openclaw.top_k or sampling.top_k or teacher.top_k"),
         ("step", "steps"),
     ],
 )

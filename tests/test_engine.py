@@ -10,15 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reef_jax import RunError
-from reef_jax.sampling.engine import Conversations, Engine, Generation, HeldWeights
-from reef_jax.sampling.sampler import Reply
+from reef_jax.sampling.engine import Engine
+from reef_jax.sampling.scheduler import Generation, HeldWeights
+from reef_jax.sampling.slots import Reply
 
-CONTEXT = 640  # Long enough to be read in blocks.
+CONTEXT = 640
 
 
-def conversations_for(model, slots=4):
-    sampler = dataclasses.replace(model.sampler, max_slots=slots)
-    return Conversations(sampler, context=CONTEXT, prefill_tokens=64)
+def conversations_for(model, slots=4, **changes):
+    sampler = dataclasses.replace(model.sampler, max_slots=slots, **changes)
+    return sampler.scheduler(sampler.for_conversations(context=CONTEXT, prefill_tokens=64))
 
 
 @pytest.fixture(scope="module")
@@ -63,12 +64,12 @@ ACTIONS = st.tuples(
 )
 
 
-@given(st.lists(ACTIONS, min_size=3, max_size=9))
-@settings(max_examples=12)
+@given(st.lists(ACTIONS, min_size=3, max_size=9), st.sampled_from([1, 4000]))
+@settings(max_examples=16)
 def test_any_mix_of_conversations_releases_and_cancellations_gives_exact_log_probs(
-    opened, releases, actions
+    opened, releases, actions, cache_tokens
 ):
-    conversations, jobs = conversations_for(opened[0]), []
+    conversations, jobs = conversations_for(opened[0], cache_tokens=cache_tokens), []
     for release, earlier, added, rounds, is_cancelled in actions:
         history = ()
         if jobs and earlier is not None:
@@ -119,10 +120,11 @@ def test_a_cancelled_request_frees_its_slot_and_a_short_one_does_not_wait(opened
 
 def test_diverged_weights_fail_their_own_request_and_no_other(opened, releases):
     broken = HeldWeights({name: w * np.nan for name, w in opened[1].items()})
-    conversations = conversations_for(opened[0])
-    failed, beside = (submit(conversations, held, tiny.ids(40)) for held in (broken, releases[0]))
+    conversations = conversations_for(opened[0], cache_tokens=1)
+    failed = submit(conversations, broken, tiny.ids(540))
+    beside = submit(conversations, releases[0], tiny.ids(40))
     drain(conversations)
-    after = submit(conversations, releases[0], tiny.ids(3))
+    after = submit(conversations, releases[0], tiny.ids(99, 1))  # In the pages that held NaN.
     drain(conversations)
     assert isinstance(failed.future.exception(), RunError)
     for job in (beside, after):

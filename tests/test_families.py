@@ -67,7 +67,9 @@ def test_the_cached_decode_and_packed_rows_agree_with_the_whole_pass_past_the_wi
     samples = []
     for request, reply in zip(requests, model.sampler.generate(weights, requests), strict=True):
         assert_recorded_as_a_whole_pass_gives(plain, reply, request.prompt_ids)
-        samples.append(reef_jax.Sample(0, request.prompt_ids, reply.token_ids, reply.logprobs, 1.0, 1.0))
+        samples.append(
+            reef_jax.Sample(0, request.prompt_ids, reply.token_ids, reply.logprobs, 1.0, 1.0)
+        )
     [batch] = pack(samples, Packing(1, 192, 192), "token_sum", norm=1)
     logp = jax.jit(lambda w, b: score(model.policy, w, b, chunk=192).logp)(weights, batch)
     np.testing.assert_allclose(logp, batch.behaviour_logp, atol=1e-4)

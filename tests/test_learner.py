@@ -109,6 +109,8 @@ def test_long_rows_and_rematerialisation_keep_the_gradient(opened, gradient):
     samples = [tiny.sample(at // 5, 40, 30 + 3 * at, at - 4.5) for at in range(10)]
     expected = plain_gradient(opened, samples, lambda length: 1 / (10 * length))
     assert_close(gradient(samples, {"model.remat": True, "train.min_row_tokens": 512}), expected)
+    partly = {"model.remat": True, "model.remat_keeps": ("q_proj", "up_proj")}
+    assert_close(gradient(samples, partly), expected)
 
 
 @pytest.mark.parametrize(

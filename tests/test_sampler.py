@@ -2,6 +2,7 @@ import dataclasses
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,9 +12,8 @@ from hypothesis import strategies as st
 
 from reef_jax import RunError, UserError
 from reef_jax.model.sharding import bucket
-from reef_jax.sampling import sampler as scheduling
-from reef_jax.sampling.cache import CacheShape
-from reef_jax.sampling.sampler import Reply, Scheduler
+from reef_jax.sampling.pages import PAGE
+from reef_jax.sampling.slots import Reply
 
 
 def favouring(weights, token):
@@ -24,16 +24,8 @@ def favouring(weights, token):
     return changed
 
 
-def drain(scheduler):
-    finished = {}
-    while not scheduler.is_idle:
-        finished |= scheduler.advance()
-    return finished
-
-
-def make_scheduler(opened, shape):
-    model, weights = opened
-    return Scheduler(model.policy, weights, shape, model.chat.end_ids, model.chat.decode)
+def changed(opened, **changes):
+    return dataclasses.replace(opened[0].sampler, usage=Counter(), largest=Counter(), **changes)
 
 
 def test_recorded_log_probs_match_a_plain_forward_pass_whatever_each_rows_settings(opened):
@@ -65,41 +57,67 @@ def test_a_reply_does_not_depend_on_its_neighbours_its_slot_or_the_queue(opened,
         tiny.request(tiny.ids(length), seed, limit, temperature=temperature)
         for seed, (length, limit, temperature) in enumerate(rows)
     ]
-    crowded = make_scheduler(opened, CacheShape(3, 2, 2, 64, 32))
-    for ticket, request in enumerate(requests):
-        crowded.submit(ticket, request)
-    finished = drain(crowded)
+    finished = changed(opened, max_slots=4, cache_tokens=144).generate(opened[1], requests)
     for ticket, request in enumerate(requests):
         [alone] = opened[0].sampler.generate(opened[1], [request])
         assert finished[ticket].token_ids == alone.token_ids
         np.testing.assert_allclose(finished[ticket].logprobs, alone.logprobs, atol=2e-5)
 
 
-def test_a_request_can_join_between_chunks(opened):
-    early, late = (tiny.request(tiny.ids(n), n, 32, min_new_tokens=32) for n in (7, 33))
-    scheduler = make_scheduler(opened, CacheShape(3, 2, 2, 64, 32))
-    scheduler.submit(0, early)
-    assert scheduler.advance() == {}
-    scheduler.submit(1, late)
-    finished = drain(scheduler)
-    for ticket, request in enumerate([early, late]):
-        [alone] = opened[0].sampler.generate(opened[1], [request])
-        assert finished[ticket].token_ids == alone.token_ids
+def test_a_groups_prompt_is_stored_once_and_prompts_are_computed_together(opened):
+    sampler = changed(opened)
+    requests = [tiny.request(tiny.ids(129, n % 4), n, 8, min_new_tokens=8) for n in range(16)]
+    replies = sampler.generate(opened[1], requests)
+    used = sampler.take_metrics()
+    assert sorted(reply.cached_tokens for reply in replies) == [0] * 4 + [128] * 12
+    assert used["sampler/cache_tokens"] == 4 * 128 + 16 * PAGE
+    assert (used["sampler/prefill_calls"], used["sampler/slot_use"]) == (1, 1)
 
 
-def test_a_groups_prompt_is_computed_once_and_stored_once(opened, monkeypatch):
-    model, weights = opened
-    prefilled, programs_for = [], scheduling.programs_for
+def test_replies_that_outgrow_the_cache_wait_and_then_go_on_unchanged(opened):
+    requests = [tiny.request(tiny.ids(20, n % 2), n, 100, min_new_tokens=100) for n in range(4)]
+    roomy, tight = changed(opened), changed(opened, cache_tokens=240)
+    for one, other in zip(*(s.generate(opened[1], requests) for s in (roomy, tight)), strict=True):
+        assert one.token_ids == other.token_ids
+        np.testing.assert_allclose(one.logprobs, other.logprobs, atol=2e-5)
+    assert [s.take_metrics()["sampler/preempted"] > 0 for s in (roomy, tight)] == [False, True]
 
-    def counting(*key):
-        programs = programs_for(*key)
-        return programs._replace(prefill=lambda w, t: prefilled.append(t) or programs.prefill(w, t))
 
-    monkeypatch.setattr(scheduling, "programs_for", counting)
-    requests = [tiny.request(tiny.ids(20, seed % 2), seed) for seed in range(16)]
-    dataclasses.replace(model.sampler, max_slots=4).generate(weights, requests)
-    assert [len(tokens) for tokens in prefilled] == [1, 1]
-    assert model.sampler.cache_shape(requests).prefixes == 2
+def test_a_batch_narrows_as_it_empties(opened):
+    sampler, lengths = changed(opened), [160] + [16] * 15
+    sampler.generate(
+        opened[1], [tiny.request(tiny.ids(5), 0, n, min_new_tokens=n) for n in lengths]
+    )
+    used = sampler.take_metrics()
+    assert used["sampler/slot_use"] == sum(lengths) / (160 * 16)
+    assert used["sampler/row_use"] == sum(lengths) / (16 * 16 + 144 * 4)
+
+
+def test_an_unfinished_reply_goes_on_under_the_next_weights(opened):
+    (model, old), pipeline = opened, changed(opened).pipeline()
+    new = old | {"model.norm.weight": 2 * old["model.norm.weight"]}  # Keys and values are alike.
+    short, long = (tiny.request(tiny.ids(9), 0, n, min_new_tokens=n) for n in (16, 40))
+    first, second = pipeline.submit([short]), pipeline.submit([long])
+    pipeline.finish(old, first)
+    pipeline.submit([tiny.request(tiny.ids(400), seed) for seed in range(3)])  # A larger cache.
+    [reply] = pipeline.finish(new, second)
+    before, after = (
+        tiny.plain_logprobs(model.policy, each, long.prompt_ids, reply.token_ids)
+        for each in (old, new)
+    )
+    np.testing.assert_allclose(reply.logprobs, [*before[:16], *after[16:]], atol=5e-5)
+
+
+def test_the_work_for_a_stop_string_does_not_grow_with_the_reply(opened):
+    decoded = []
+
+    def decode(ids, stop=()):
+        decoded.append(len(ids))
+        return "x" * len(ids)
+
+    request = tiny.request(tiny.ids(5), 0, 480, min_new_tokens=480, stop=("never",))
+    changed(opened, decode=decode).generate(opened[1], [request])
+    assert max(decoded[:-3]) == 32  # The last are of the finished reply.
 
 
 @pytest.mark.parametrize("end", [tiny.END, tiny.OTHER_END])
@@ -133,13 +151,21 @@ def test_a_stop_string_ends_a_reply_that_spans_chunks(opened):
     assert (reply.text, reply.finish_reason) == (model.chat.decode(whole.token_ids[:at]), "stop")
 
 
-@given(st.text("xyé🙂", min_size=1, max_size=12), st.text("xyé🙂", min_size=1, max_size=2))
-def test_a_stop_string_is_found_across_token_boundaries(text, stop):
+@given(
+    st.text("xyé🙂", min_size=1, max_size=12),
+    st.text("xyé🙂", min_size=1, max_size=2),
+    st.integers(1, 5),
+)
+def test_a_stop_string_is_found_across_token_boundaries(text, stop, chunk):
     tokens = list(text.encode())
     request = tiny.request((1,), max_new_tokens=len(tokens), stop=(stop,))
-    reply = Reply(request, tokens, [0.0] * len(tokens))
-    done = reply.completion([999], lambda ids: bytes(ids).decode(errors="replace"))
+    reply, done = Reply(request), None
+    while not done:
+        reply.token_ids += tokens[len(reply.token_ids) :][:chunk]
+        reply.logprobs = [0.0] * len(reply.token_ids)
+        done = reply.completion([999], lambda ids: bytes(ids).decode(errors="replace"))
     before, found, _ = text.partition(stop)
+    assert len(reply.token_ids) < len(done.token_ids) + chunk
     assert (done.text, done.finish_reason) == (before, "stop" if found else "length")
     assert bytes(done.token_ids).decode() == before + found
     assert len(done.logprobs) == len(done.token_ids)
@@ -153,13 +179,12 @@ def test_samples_differ_by_seed_and_repeat_with_the_same_one(opened):
     assert model.sampler.generate(weights, requests) == first
 
 
-def test_compiles_are_bounded_by_buckets_and_new_weights_or_settings_cause_none(tmp_path, compiles):
+def test_new_lengths_weights_or_settings_cause_no_compile(tmp_path, compiles):
     model, weights = tiny.open_model(tiny.write_model(tmp_path / "new", intermediate_size=40))
     for length in range(2, 102, 2):
         request = tiny.request(tiny.ids(length), 0, 1 + length % 31, temperature=length / 50)
         model.sampler.generate(weights, [request])
-    assert compiles.count("jit(decode_chunk)") == 2  # For prompts of up to 64 and 128 tokens.
-    assert compiles.count("jit(prefill)") == 5  # 32, 48, 64, 96 and 128.
+    assert compiles.count("jit(decode_chunk)") == compiles.count("jit(prefill)") == 1
 
     newer = {name: tensor * 0.9 for name, tensor in weights.items()}
     compiles.clear()
@@ -188,18 +213,6 @@ def test_a_bucket_holds_its_size_with_bounded_waste(size, per_doubling):
     assert bucket(rounded, per_doubling=per_doubling) == rounded
 
 
-def test_a_request_that_would_overrun_the_cache_is_refused_and_one_that_fills_it_is_right(opened):
-    model, weights = opened
-    scheduler = make_scheduler(opened, CacheShape(3, 2, 2, 64, 32))
-    for prompt, new in ((66, 32), (65, 33)):
-        with pytest.raises(UserError, match="does not fit"):
-            scheduler.submit(0, tiny.request(tiny.ids(prompt), 0, new))
-    scheduler.submit(0, tiny.request(tiny.ids(65), 0, 32, min_new_tokens=32))
-    reply = drain(scheduler)[0]
-    expected = tiny.plain_logprobs(model.policy, weights, tiny.ids(65), reply.token_ids)
-    np.testing.assert_allclose(reply.logprobs, expected, atol=2e-5)
-
-
 def test_a_request_past_the_models_context_is_refused(opened):
     with pytest.raises(UserError, match="context of 512"):
         opened[0].sampler.generate(opened[1], [tiny.request(tiny.ids(501), 0, 12)])
@@ -212,10 +225,8 @@ def test_diverged_weights_are_an_error_and_not_a_reply(opened):
         model.sampler.generate(broken, [tiny.request(tiny.ids(5))])
 
 
-def test_a_cache_that_is_read_in_blocks_may_end_within_one(opened):
-    model, weights = opened
-    scheduler = make_scheduler(opened, CacheShape(1, 1, 1, 600, 32))
-    scheduler.submit(0, request := tiny.request(tiny.ids(590)))
-    reply = drain(scheduler)[0]
-    expected = tiny.plain_logprobs(model.policy, weights, request.prompt_ids, reply.token_ids)
-    np.testing.assert_allclose(reply.logprobs, expected, atol=5e-5)
+def test_a_reply_may_fill_the_smallest_cache(opened):
+    request = tiny.request(tiny.ids(65), 0, 32, min_new_tokens=32)
+    for reply in changed(opened, cache_tokens=1).generate(opened[1], [request] * 2):
+        expected = tiny.plain_logprobs(opened[0].policy, opened[1], tiny.ids(65), reply.token_ids)
+        np.testing.assert_allclose(reply.logprobs, expected, atol=2e-5)

@@ -223,7 +223,8 @@ def metrics_of(workdir):
     """Without the wall-clock figures, which no two runs share."""
     lines = read_lines((Path(workdir) / "metrics.jsonl").read_text())
     return [
-        {k: v for k, v in line.items() if not k.startswith(("time/", "speed/"))} for line in lines
+        {k: v for k, v in line.items() if not k.startswith(("time/", "speed/", "compile/"))}
+        for line in lines
     ]
 
 

@@ -1,12 +1,11 @@
 """Times the training loop's own step, or the sampler alone, against this machine's limits."""
 
-import contextlib
 import dataclasses
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ import psutil
 from ml_collections import ConfigDict
 
 from reef_jax.core.config import with_overrides
-from reef_jax.core.records import Prompt, Request, SamplingSettings, Task
+from reef_jax.core.records import Metrics, Prompt, Request, SamplingSettings, Task
 from reef_jax.loop import models
 from reef_jax.loop.training import take_step
 from reef_jax.model.architecture import known_shape
@@ -99,7 +98,12 @@ class Subject(NamedTuple):
 
 
 def open_subject(
-    config: ConfigDict, *, tasks: str | None, prompt_tokens: int, random_weights: bool
+    config: ConfigDict,
+    *,
+    tasks: str | None,
+    prompt_tokens: int,
+    random_weights: bool,
+    batches: int = 1,
 ) -> tuple[Subject, Weights]:
     """The base weights come apart, so that training can let go of them."""
     prepare_runtime()
@@ -113,11 +117,11 @@ def open_subject(
     }
     config = with_overrides(config, full_length)
     checked_recipe(config)
-    lora, count = models.configured_lora(config), config.rollout.prompts
+    lora, count = models.configured_lora(config), batches * config.rollout.prompts
     if random_weights:
         architecture = known_shape(config.model.name)
         policy = models.make_policy(config, architecture, architecture.vocabulary, lora)
-        sampler = Sampler(policy, (0,), str, config.sampling.slots)
+        sampler = models.make_sampler(config, policy, (0,), str)
         base = random_base(policy, config.seed, models.base_dtype(policy))
     else:
         model = models.open_model(config, lora)
@@ -134,27 +138,26 @@ def random_prompts(count: int, length: int, vocabulary: int) -> list[Prompt]:
     return [Prompt(Task(str(row), origin="A random prompt"), tuple(row)) for row in rows]
 
 
-# Tracing is left out, since its events nest. With a warm cache, compiling is reading from it.
-COMPILE_EVENTS = ("jaxpr_to_mlir_module_duration", "backend_compile_duration")
-
-
-def time_steps(config: ConfigDict, *, steps: int, **choice: Any) -> dict[str, Any]:
-    """Medians over `steps` steps on the same prompts, after one step that compiles."""
-    subject, base = open_subject(config, **choice)
+def take_steps(subject: Subject, base: Weights, count: int) -> list[Metrics]:
     config, policy = subject.config, subject.sampler.policy
     env = Environment(config, load_reward("random"))
     recipe = Grpo(config, subject.prompts, Rollouts(config, env, subject.sampler))
     learner, params = models.make_learner(config, policy, base)
     state, cursor, history = learner.init(params), 0, []
     del base, params
-    waited = time.time() - psutil.Process().create_time()
-    with _compile_times() as compiles:
-        for _ in range(1 + steps):
-            state, batch, metrics = take_step(recipe, learner, state, cursor)
-            cursor = batch.cursor
-            history.append(metrics)
-    peak = peak_memory()
-    del state
+    for _ in range(count):
+        waited = time.time() - psutil.Process().create_time()
+        state, batch, metrics = take_step(recipe, learner, state, cursor)
+        cursor = batch.cursor
+        history.append(metrics | {"time/before": waited})
+    return history
+
+
+def time_steps(config: ConfigDict, *, steps: int, **choice: Any) -> dict[str, Any]:
+    """Medians over `steps` steps on the same prompts, after one step that compiles."""
+    subject, *held = open_subject(config, **choice)
+    history, peak = take_steps(subject, held.pop(), 1 + steps), peak_memory()
+    waited = history[0]["time/before"]
 
     def median(name: str) -> float:
         return statistics.median(metrics[name] for metrics in history[1:])
@@ -163,7 +166,7 @@ def time_steps(config: ConfigDict, *, steps: int, **choice: Any) -> dict[str, An
         "new_tokens": median("length/mean"),
         "seconds_before_first_step": waited,
         "seconds_through_first_step": waited + history[0]["time/step"],
-        "compile_seconds": sum(compiles),
+        "compile_seconds": sum(metrics["compile/seconds"] for metrics in history),
         "step_seconds": median("time/step"),
         "sample_seconds": median("time/sample"),
         "update_seconds": median("time/update"),
@@ -192,21 +195,6 @@ def _shares(subject: Subject, sample_seconds: float, update_seconds: float) -> d
         "sample_bandwidth_share": reads * costs.bytes / sample_seconds / limits.bytes_per_second,
         "update_matmul_share": passes * forward / update_seconds / limits.flops,
     }
-
-
-@contextlib.contextmanager
-def _compile_times() -> Iterator[list[float]]:
-    durations = []
-
-    def listen(event: str, duration_secs: float, **_: Any) -> None:
-        if event.endswith(COMPILE_EVENTS):
-            durations.append(duration_secs)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield durations
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 UNEVEN_BATCHES = 4

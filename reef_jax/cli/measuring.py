@@ -38,6 +38,12 @@ def _add_bench(commands: Commands) -> None:
         "--uneven", action="store_true", help="time uneven replies: refilled, and in fixed batches"
     )
     instead.add_argument(
+        "--median",
+        type=int,
+        metavar="N",
+        help="time whole steps on log-normal lengths of this median",
+    )
+    instead.add_argument(
         "--clients", type=int, default=0, help="time the server instead, with 1 and with N clients"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -45,8 +51,11 @@ def _add_bench(commands: Commands) -> None:
 
 def bench(options: argparse.Namespace) -> None:
     """Time whole GRPO steps, the sampler or the server, on this machine."""
-    if min(options.steps, options.prompt_tokens) < 1:
-        raise UserError("--steps and --prompt_tokens must be at least 1.")
+    if (
+        min(options.steps, options.prompt_tokens, 1 if options.median is None else options.median)
+        < 1
+    ):
+        raise UserError("--steps, --median and --prompt_tokens must be at least 1.")
     if options.tasks and options.random_weights:
         raise UserError("--tasks needs a tokenizer, which --random_weights does not download.")
     if options.clients < 0 or (options.clients and options.random_weights):
@@ -71,12 +80,12 @@ def _measure(config: ConfigDict, options: argparse.Namespace) -> dict[str, Any]:
         )
     names = ("steps", "tasks", "prompt_tokens", "random_weights")
     choice = {name: getattr(options, name) for name in names}
+    from reef_jax.bench import timing, uneven
+
+    if options.median:
+        return uneven.time_steps(config, median=options.median, **choice)
     if options.sampling or options.uneven:
-        from reef_jax.bench import timing
-
         return timing.time_sampler(config, uneven=options.uneven, **choice)
-    from reef_jax.bench import timing
-
     return timing.time_steps(config, **choice)
 
 

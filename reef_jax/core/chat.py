@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -314,17 +315,27 @@ def render_prompts(
     chat: Chat,
     data: ConfigDict,
     check: Callable[[Sequence[int]], None] = lambda ids: None,
+    room: int = sys.maxsize,
 ) -> Prompts:
-    """A prompt over the limit is refused, or skipped and counted. It is never cut."""
+    """A prompt over the limit is refused, or skipped and counted. It is never cut.
+
+    `check` must pass what has at most `room` tokens. No token is shorter than a byte, so most
+    prompts are known to fit without being tokenized, once one with the same roles has been.
+    """
 
     def render(task: Task) -> Prompt:
         ids = chat.encode(task.messages(data.system_prompt), max_tokens=data.max_prompt_tokens)
         return Prompt(task, ids, chat.opens_reasoning(ids))
 
-    kept = []
+    kept, shortest, room = [], dict[tuple[str, ...], int](), min(room, data.max_prompt_tokens)
     for task in tasks:
+        messages = task.messages(data.system_prompt)
+        roles = tuple(turn["role"] for turn in messages)
+        size = len(json.dumps(messages, default=str))  # At least its bytes.
         try:
-            check(render(task).ids)
+            if not task.question or size + shortest.get(roles, room) > room:
+                check(ids := render(task).ids)
+                shortest[roles] = min(len(ids), shortest.get(roles, room))
             kept.append(task)
         except ContextError as error:
             if not data.skip_long_prompts:

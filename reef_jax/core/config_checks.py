@@ -45,6 +45,7 @@ CHOICES = {
 }
 MEMBERS = {
     "model.lora_targets": PROJECTIONS,
+    "model.remat_keeps": PROJECTIONS,
     "search.kinds": FILE_KINDS,
     "search.review_kinds": FILE_KINDS,
 }
@@ -160,6 +161,8 @@ def check_config(config: ConfigDict) -> None:
         raise UserError("wandb.project needs `pip install 'reef_jax[wandb]'`.")
     if "" in config.sampling.stop:
         raise UserError("sampling.stop holds an empty string, which would end every reply at once.")
+    if config.model.remat_keeps and not config.model.remat:
+        raise UserError("model.remat_keeps has no effect without model.remat=true.")
     if config.model.lora_rank and not config.model.lora_targets:
         raise UserError("model.lora_targets is empty, so LoRA would train nothing.")
     if config.eval.samples > 1 and config.eval.temperature == 0:

@@ -17,7 +17,10 @@ from reef_jax.core.records import Sample
 from reef_jax.model.attention import Layout
 from reef_jax.model.sharding import bucket, round_up
 
-SMALLEST_SPAN = 128
+SMALLEST_SPAN, SHORT_ROW = 128, 1024
+SPAN_THAT_DOUBLES_COST = 2048  # Roughly: it differs from model to model.
+# A shape that is compiled is used again, unless it costs this much more than the best would.
+TOLERANCE, TOLERATED_TOKENS = 1.25, 1024
 
 
 class Microbatch(struct.PyTreeNode):
@@ -40,11 +43,20 @@ class Microbatch(struct.PyTreeNode):
 
 @dataclass(frozen=True)
 class Packing:
-    """Rows grow from `min_row_tokens` to fit the largest group; past the maximum it is split."""
+    """A row holds at least its longest sample. A group that does not fit in one is split."""
 
     rows: int
     min_row_tokens: int
-    max_row_tokens: int
+    max_row_tokens: int  # Of replies that share one copy of their prompt.
+    ample_row_tokens: int = 0  # Enough to keep a device busy.
+    uses_span: bool = True
+
+
+class RowShape(NamedTuple):
+    """All of a batch that its compiled programs depend on."""
+
+    length: int
+    span: int
 
 
 class _Member(NamedTuple):
@@ -84,10 +96,12 @@ def pack(
     *,
     norm: int,
     skip_idle: bool = False,
+    shapes: list[RowShape] | None = None,
 ) -> list[Microbatch]:
     """Microbatches of one shape, on the host. There are none if no token is trained.
 
     `skip_idle` leaves out the samples with no advantage. They still count in the others' weights.
+    `shapes` are those used so far. With them rows are fitted to the batch, and a new one is added.
     """
     counts = np.array([sum(s.mask) for s in samples])
     groups: dict[tuple, _Block] = defaultdict(list)
@@ -103,15 +117,11 @@ def pack(
             groups[sample.group, sample.prompt_ids].append(_Member(sample, weight, owner))
     if not groups:
         return []
-    blocks = [part for group in groups.values() for part in _split(group, packing.max_row_tokens)]
-    length = bucket(max(map(_tokens, blocks)), smallest=packing.min_row_tokens, per_doubling=4)
-    longest = max(_tokens([member]) for block in blocks for member in block)
-    # A row that shares no prompt is little longer than its longest sample: spare it a compile.
-    is_shared = any(len(block) > 1 for block in blocks)
-    span = min(bucket(longest, smallest=SMALLEST_SPAN), length) if is_shared else length
+    whole = list(groups.values())
+    length, span = _plain_shape(whole, packing) if shapes is None else _fit(whole, packing, shapes)
     top_k = max((s.topk_ids.shape[1] for s in samples if s.topk_ids is not None), default=0)
     has_teacher = any(sample.teacher_logp is not None for sample in samples)
-    rows = _fill_rows(blocks, length)
+    rows = _rows(whole, length, packing)
     rows += [[]] * (round_up(len(rows), packing.rows) - len(rows))
     return [
         _microbatch(rows[start : start + packing.rows], length, span, top_k, has_teacher)
@@ -133,19 +143,95 @@ def _split(group: _Block, limit: int) -> list[_Block]:
     return blocks
 
 
-def _fill_rows(blocks: list[_Block], length: int) -> list[list[_Block]]:
-    """First fit, largest block first."""
-    rows: list[list[_Block]] = []
-    room: list[int] = []
+def _longest(groups: list[_Block]) -> int:
+    return max(_tokens([member]) for group in groups for member in group)
+
+
+def _largest(groups: list[_Block], packing: Packing) -> int:
+    return max(_tokens(part) for group in groups for part in _split(group, packing.max_row_tokens))
+
+
+def _with_span(length: int, longest: int, packing: Packing) -> RowShape:
+    span = bucket(longest, smallest=SMALLEST_SPAN, per_doubling=1 + (longest > SHORT_ROW))
+    return RowShape(length, min(span, length) if packing.uses_span else length)
+
+
+def _plain_shape(groups: list[_Block], packing: Packing) -> RowShape:
+    """A function of the batch alone, with few values."""
+    each = -(-sum(map(_tokens, groups)) // packing.rows)
+    wanted = max(_largest(groups, packing), min(packing.ample_row_tokens, each))
+    length = bucket(packing.min_row_tokens, per_doubling=4)
+    length = length if wanted <= length else bucket(wanted)
+    is_whole = length <= SHORT_ROW and all(len(group) == 1 for group in groups)
+    return _with_span(length, length if is_whole else _longest(groups), packing)
+
+
+def _fit(groups: list[_Block], packing: Packing, shapes: list[RowShape]) -> RowShape:
+    """The cheapest shape, with a preference for those that need no compile."""
+
+    def cost(shape: RowShape) -> float:
+        microbatches = -(-len(_rows(groups, shape.length, packing)) // packing.rows)
+        tokens = shape.length * (1 + shape.span / SPAN_THAT_DOUBLES_COST)
+        return microbatches * (tokens + packing.ample_row_tokens / 4)
+
+    longest = _longest(groups)
+    lengths = [bucket(longest, smallest=packing.min_row_tokens, per_doubling=4)]
+    while lengths[-1] < max(_largest(groups, packing), packing.ample_row_tokens):
+        lengths.append(bucket(lengths[-1] + 1, per_doubling=4 if lengths[-1] < SHORT_ROW else 8))
+    fresh = [_with_span(length, longest, packing) for length in reversed(lengths)]
+    known = [shape for shape in shapes if shape.span >= longest]
+    costs = {shape: cost(shape) for shape in (*fresh, *known)}
+    best = min(fresh, key=costs.__getitem__)
+    if near := [s for s in known if costs[s] <= TOLERANCE * costs[best] + TOLERATED_TOKENS]:
+        return min(near, key=costs.__getitem__)
+    shapes.append(best)
+    return best
+
+
+def _rows(groups: list[_Block], length: int, packing: Packing) -> list[list[_Block]]:
+    """Groups are split further only if that saves a microbatch."""
+    limit = min(length, packing.max_row_tokens)
+    blocks = [part for group in groups for part in _split(group, limit)]
+    options = _first_fit(blocks, length), _reply_by_reply(groups, length, limit)
+    return min(options, key=lambda rows: -(-len(rows) // packing.rows))
+
+
+def _first_fit(blocks: list[_Block], length: int) -> list[list[_Block]]:
+    """The largest block first."""
+    rows: list[list[_Block]] = [[] for _ in blocks]
+    room = np.full(len(blocks), length)
     for block in sorted(blocks, key=_tokens, reverse=True):
-        size = _tokens(block)
-        at = next((row for row, left in enumerate(room) if left >= size), len(rows))
-        if at == len(rows):
-            rows.append([])
-            room.append(length)
+        at = np.argmax(room >= (size := _tokens(block)))
         rows[at].append(block)
         room[at] -= size
-    return rows
+    return [row for row in rows if row]
+
+
+def _reply_by_reply(groups: list[_Block], length: int, limit: int) -> list[list[_Block]]:
+    """The longest first: beside a sibling if there is room, or else in the first gap."""
+    rows: list[list[_Block]] = [[] for group in groups for _ in group]
+    room = np.full(len(rows), length)
+    for group in sorted(groups, key=lambda group: _longest([group]), reverse=True):
+        begun: list[tuple[Any, _Block]] = []
+        for member in sorted(group, key=lambda each: len(each.sample.token_ids), reverse=True):
+            size = len(member.sample.token_ids)
+            fitting = (b for b in begun if room[b[0]] >= size and _tokens(b[1]) + size <= limit)
+            if not (place := next(fitting, None)):
+                size = _tokens([member])
+                begun.append(place := (np.argmax(room >= size), []))
+                rows[place[0]].append(place[1])
+            place[1].append(member)
+            room[place[0]] -= size
+    return [row for row in rows if row]
+
+
+def real_tokens(microbatches: Sequence[Microbatch], samples: Sequence[Sample]) -> int:
+    """Neither padding nor the second copy of a group's prompt."""
+    owners = {int(at) for batch in microbatches for at in np.unique(batch.owners[batch.loss_mask])}
+    prompts = {(samples[at].group, samples[at].prompt_ids) for at in owners}
+    return sum(len(ids) - 1 for _, ids in prompts) + sum(
+        len(samples[at].token_ids) for at in owners
+    )
 
 
 def _microbatch(

@@ -21,7 +21,7 @@ from ml_collections import ConfigDict
 from reef_jax.core import hosts
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Metrics, Sample
-from reef_jax.learning.batches import Microbatch, Packing, pack, teaches
+from reef_jax.learning.batches import Microbatch, Packing, RowShape, pack, real_tokens, teaches
 from reef_jax.learning.losses import (
     LossSettings,
     load_loss,
@@ -194,7 +194,9 @@ def packing_for(train: ConfigDict, policy: Policy) -> Packing:
     rows = train.microbatch_rows * shards(policy.settings.mesh, "batch")
     # Splash counts a window in places of the row, which a sibling's reply would take up.
     window = policy.settings.architecture.window * (policy.settings.attention == "splash")
-    return Packing(rows, train.min_row_tokens, min(train.max_row_tokens, window or NO_WINDOW))
+    most = min(train.max_row_tokens, window or NO_WINDOW)
+    ample = min(512 if policy.settings.platform == "cpu" else 4096, train.max_row_tokens)
+    return Packing(rows, train.min_row_tokens, most, ample, policy.settings.attention != "splash")
 
 
 def row_sharding(policy: Policy, batch: Microbatch) -> NamedSharding:
@@ -264,6 +266,7 @@ class Learner:
         """`params` are the trained tensors as they start: an adapter, or `base` itself."""
         self._config, self._policy, self._issue = config, policy, issue
         self._packing = packing_for(config.train, policy)
+        self.row_shapes: list[RowShape] = []  # They decide the rounding, so checkpoints hold them.
         self._frozen = {name: tensor for name, tensor in base.items() if name not in params}
         objective, loss, train = objective_for(config, policy), config.loss, config.train
         self._loss, self._reference = objective.settings, None
@@ -271,7 +274,7 @@ class Learner:
         if loss.kl_coef or loss.log_kl or "reference_logp" in names:
             self._reference = in_compute_type(policy, base)
         # A single update starts from the weights that sampled, so it needs no second pass.
-        is_wanted = "old_logp" in names or loss.tis_cap or not self._loss.own
+        is_wanted = ("old_logp" in names and not objective.is_against_sampler) or self._loss.tis_cap
         self._needs_old_logp = is_wanted and train.epochs * train.minibatches > 1
         self._step = TrainStep(objective, make_optimizer(config.optimizer), params, issue)
 
@@ -293,12 +296,16 @@ class Learner:
         if self._would_drift(state):
             parts = list(itertools.dropwhile(lambda part: not any(map(teaches, part)), parts))
             parts += [[]] * (train.minibatches - len(parts))
-        minibatches = [self._prepare(state, part) for part in parts]
+        packed = list(map(self._pack, parts))
+        real = sum(map(real_tokens, packed, parts))
+        room = sum(batch.tokens.size for microbatches in packed for batch in microbatches)
+        minibatches = [[self._prepare(state, batch) for batch in each] for each in packed]
         reports = []
         for microbatches in minibatches * train.epochs:
             state, report = self._step(state, self._frozen, microbatches)
             reports.append(report)
-        return state, _summarise(reports) | {
+        shares = {"tokens/real_share": real / room} if room else {}
+        return state, _summarise(reports) | shares | {
             f"tokens/{name}": sum(report.get(key, 0) for report in reports) / train.epochs
             for name, key in (("trained", "tokens"), ("packed", "packed"))
         }
@@ -323,27 +330,26 @@ class Learner:
         counts = optax.tree.get_all_with_path(state.optimizer, "count")
         return not any(jax.device_get(updates) for _, updates in counts)
 
-    def _prepare(self, state: TrainState, samples: Sequence[Sample]) -> list[Microbatch]:
-        config, policy = self._config, self._policy
-        chunk = config.train.logit_chunk
-        prepared = []
-        for batch in pack(
+    def _pack(self, samples: Sequence[Sample]) -> list[Microbatch]:
+        return pack(
             samples,
             self._packing,
-            config.loss.aggregation,
-            norm=config.sampling.max_new_tokens,
+            self._config.loss.aggregation,
+            norm=self._config.sampling.max_new_tokens,
             # A KL term has a gradient without any advantage, and so may a user's loss.
             skip_idle=self._reference is None and not self._loss.own,
-        ):
-            batch = place(batch, row_sharding(policy, batch))
-            extra = {}
-            if self._needs_old_logp:
-                extra["old_logp"] = self._issue(logp_of, policy, chunk, self.weights(state), batch)
-            if self._reference is not None:
-                base = policy.without_adapter()
-                extra["ref_logp"] = self._issue(logp_of, base, chunk, self._reference, batch)
-            prepared.append(batch.replace(**extra))
-        return prepared
+            shapes=self.row_shapes,
+        )
+
+    def _prepare(self, state: TrainState, batch: Microbatch) -> Microbatch:
+        policy, chunk, extra = self._policy, self._config.train.logit_chunk, {}
+        batch = place(batch, row_sharding(policy, batch))
+        if self._needs_old_logp:
+            extra["old_logp"] = self._issue(logp_of, policy, chunk, self.weights(state), batch)
+        if self._reference is not None:
+            base = policy.without_adapter()
+            extra["ref_logp"] = self._issue(logp_of, base, chunk, self._reference, batch)
+        return batch.replace(**extra)
 
 
 def _summarise(reports: list[Metrics]) -> Metrics:

@@ -7,7 +7,7 @@ sampler) and `ref_logp` (the frozen starting model).
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -128,6 +128,7 @@ ARRAYS: dict[str, Any] = {
     "segments": jnp.int32,
 }
 
+STALE_TIS_CAP = 2.0
 MAX_LOG_RATIO = 20.0
 MAX_SEQUENCE_LOG_RATIO = 10.0
 
@@ -191,6 +192,9 @@ def load_loss(config: ConfigDict) -> LossSettings:
         reads_config = "config" in inspect.signature(function).parameters
         own = OwnLoss(name, function, FrozenConfigDict(config.to_dict()) if reads_config else None)
     settings = LossSettings(name, loss.clip_low, loss.clip_high, loss.kl_coef, loss.tis_cap, own)
+    is_corrected = loss.tis_cap or loss.old_logp == "sampler" or "sampled_logp" in settings.names
+    if config.rollout.max_staleness and not is_corrected:  # Decoupled PPO, arXiv:2505.24298.
+        settings = replace(settings, tis_cap=STALE_TIS_CAP)
     if unknown := [each for each in settings.names if each not in ARRAYS]:
         cause = f"names {unknown[0]}, and may name only config, {', '.join(ARRAYS)}"
         raise plugins.refusal(

@@ -38,7 +38,7 @@ class LocalScorer:
         samples = [_as_sample(query, width) for query in queries]
         packing, scores = packing_for(self.train, self.policy), {}
         if all(query.last_only for query in queries):  # A judge's are short, and much alike.
-            packing = dataclasses.replace(packing, min_row_tokens=SMALLEST_SPAN)
+            packing = dataclasses.replace(packing, min_row_tokens=SMALLEST_SPAN, ample_row_tokens=0)
         for batch in pack(samples, packing, "token_sum", norm=1):
             placed = place(batch, row_sharding(self.policy, batch))
             arguments = (self.policy, self.train.logit_chunk, width, self.weights, placed)

@@ -10,9 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import psutil
 from ml_collections import ConfigDict
 
 from reef_jax.checkpoints.release_tensors import find_base, open_language_model, open_release
+from reef_jax.core import hosts
 from reef_jax.core.chat import Chat, render_prompts
 from reef_jax.core.config import with_overrides
 from reef_jax.core.config_checks import check_config
@@ -27,9 +29,11 @@ from reef_jax.model.policy import Policy, Weights, in_compute_type
 from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.sharding import Issue, issue_here, make_mesh
 from reef_jax.model.tensor_files import ModelFolder, TensorFolder
-from reef_jax.sampling.engine import Conversations, Engine, HeldWeights
+from reef_jax.sampling.engine import Engine
 from reef_jax.sampling.local_endpoint import LocalEndpoint
-from reef_jax.sampling.sampler import Sampler
+from reef_jax.sampling.sampler import Sampler, default_cache_tokens
+from reef_jax.sampling.scheduler import HeldWeights
+from reef_jax.sampling.slots import Decode
 from reef_jax.store.run_directory import RunDirectory
 
 AMPERE, HOPPER = 8.0, 9.0  # Compute capabilities.
@@ -76,7 +80,8 @@ class Model:
                     "tokens."
                 )
 
-        return render_prompts(tasks, self.chat, self.config.data, check)
+        context = self.served_context if in_engine else self.policy.settings.architecture.context
+        return render_prompts(tasks, self.chat, self.config.data, check, room=context - limit)
 
     def load_base(self, dtype: Any, tensors: TensorFolder | None = None) -> Weights:
         names = model_weights.base_names(self.policy)
@@ -121,6 +126,7 @@ def make_policy(
     settings = DecoderSettings(
         *(architecture, mesh, jnp.dtype(dtype), lora, model.remat, model.scan_layers, attention),
         is_base_narrow=model.base_dtype == "bfloat16",
+        remat_keeps=tuple(model.remat_keeps),
     )
     return Policy(settings, min(usable_ids, architecture.vocabulary))
 
@@ -153,8 +159,25 @@ def open_model(
     data = config.data
     chat = Chat(folder.path, thinking=data.thinking, date=data.date, is_bare=not data.chat_template)
     policy = make_policy(config, architecture, chat.vocabulary, lora, devices)
-    sampler = Sampler(policy, chat.end_ids, chat.decode, config.sampling.slots)
-    return Model(config, folder, chat, sampler)
+    return Model(config, folder, chat, make_sampler(config, policy, chat.end_ids, chat.decode))
+
+
+def make_sampler(
+    config: ConfigDict,
+    policy: Policy,
+    end_ids: tuple[int, ...],
+    decode: Decode,
+    device_bytes: int = 0,
+) -> Sampler:
+    most = config.sampling.cache_tokens or default_cache_tokens(
+        policy, device_bytes or min(hosts.on_each(_device_bytes))
+    )
+    return Sampler(policy, end_ids, decode, config.sampling.slots, most)
+
+
+def _device_bytes() -> int:
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats.get("bytes_limit") or psutil.virtual_memory().total // jax.local_device_count()
 
 
 def base_dtype(policy: Policy) -> Any:
@@ -203,9 +226,9 @@ def start_engine(model: Model, weights: Weights, stack: contextlib.ExitStack) ->
     """The endpoint for these weights. Its engine runs until `stack` is closed."""
     server, context = model.config.server, model.served_context
     sampler = dataclasses.replace(model.sampler, max_slots=server.slots)
-    conversations = Conversations(sampler, context=context, prefill_tokens=server.prefill_tokens)
+    capacity = sampler.for_conversations(context=context, prefill_tokens=server.prefill_tokens)
     held = HeldWeights(in_compute_type(model.policy, weights), "first")
-    engine = stack.enter_context(contextlib.closing(Engine(conversations, held)))
+    engine = stack.enter_context(contextlib.closing(Engine(sampler.scheduler(capacity), held)))
     return LocalEndpoint(
         engine, model.policy, model.chat, sampling_settings(model.config.sampling), context, held
     )

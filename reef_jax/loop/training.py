@@ -17,11 +17,13 @@ from reef_jax.core import hosts, plugins, preemption
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError
 from reef_jax.core.records import Group, Metrics, Sample
+from reef_jax.learning.batches import RowShape
 from reef_jax.learning.learner import Learner, TrainState
 from reef_jax.loop.loop import Loop, Report
 from reef_jax.loop.models import make_learner
 from reef_jax.loop.parts import Parts
 from reef_jax.loop.publishing import Publisher
+from reef_jax.model.runtime import counted_compiles
 from reef_jax.model.weights import hash_in_memory
 from reef_jax.recipes.base import Batch, Memory, WeightRecipe, recipe_code
 from reef_jax.rollouts.evaluation import Evaluation, Evaluator, compare_sets
@@ -48,13 +50,24 @@ class Progress:
     non_finite_streak: int = 0
     spent: Metrics = field(default_factory=dict)  # Of a budget.
     measured_before: Metrics = field(default_factory=dict)  # By the recipe, at step 0.
+    row_shapes: list[RowShape] = field(default_factory=list)
 
 
 def take_step(
     recipe: WeightRecipe, learner: Learner, state: TrainState, cursor: int
 ) -> tuple[TrainState, Batch, Metrics]:
     """One whole step. `reef-jax bench` times this same function."""
-    started = time.perf_counter()
+    with counted_compiles() as compiles:
+        state, batch, metrics = _sample_and_update(recipe, learner, state, cursor)
+    return state, batch, metrics | compiles
+
+
+def _sample_and_update(
+    recipe: WeightRecipe, learner: Learner, state: TrainState, cursor: int
+) -> tuple[TrainState, Batch, Metrics]:
+    started, rollouts = time.perf_counter(), getattr(recipe, "rollouts", None)
+    if rollouts and not recipe.is_asynchronous:
+        rollouts.sampler.take_metrics()  # Those of an evaluation.
     with recipe_code(recipe.config):
         batch = recipe.sample(learner.weights(state), cursor)
     if not (isinstance(batch, Batch) and all(isinstance(each, Sample) for each in batch.samples)):
@@ -62,6 +75,7 @@ def take_step(
         raise plugins.refusal(f"recipe={recipe.config.recipe}", recipe.sample, cause)
     sampled = time.perf_counter()
     metrics = {name: float(value) for name, value in batch.metrics.items()}
+    metrics |= rollouts.sampler.take_metrics() if rollouts else {}
     if batch.groups and "tokens/sampled" not in metrics:
         metrics |= describe(batch.groups, sampled - started)
     state, learned = learner.update(state, batch.samples)
@@ -103,6 +117,8 @@ class Training:
             self.state, arrays = (restored, None) if own is None else restored
             recipe.recall(Memory(saved.pop("recipe", {}), arrays))
             self.progress = Progress(**saved)
+        self.learner.row_shapes += map(RowShape._make, self.progress.row_shapes)
+        self.progress.row_shapes = self.learner.row_shapes
 
     def close(self) -> None:
         self._bar.close()

@@ -13,7 +13,29 @@ from typing import Any, Literal, NamedTuple
 
 from reef_jax.core.chat import import_transformers
 from reef_jax.core.errors import UserError, suggestion
-from reef_jax.model.rotary import Llama3, Rope, Yarn
+
+
+@dataclass(frozen=True)
+class Llama3:
+    low_freq_factor: float
+    high_freq_factor: float
+    original_context: int
+
+
+@dataclass(frozen=True)
+class Yarn:
+    original_context: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+
+
+@dataclass(frozen=True)
+class Rope:
+    base: float
+    factor: float = 1.0  # By which waves are slowed.
+    blend: Llama3 | Yarn | None = None  # Spares the short waves. None slows all alike.
+    amplitude: float = 1.0  # Of the cosine and the sine, so scores scale by its square.
 
 
 class Norms(NamedTuple):

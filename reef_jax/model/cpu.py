@@ -8,6 +8,7 @@ then fragments, and blocks that no longer fit anything pile up unless they are g
 import ctypes
 import functools
 import importlib.util
+import math
 import time
 from collections.abc import Callable
 from platform import libc_ver
@@ -166,11 +167,6 @@ def compiler_options(mesh: Any) -> dict[str, str] | None:
     return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if is_cpu else None
 
 
-def saving_only(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """On a CPU, storing the other activations costs more than computing them again."""
-    return jax.checkpoint(function, policy=jax.checkpoint_policies.save_only_these_names(name))
-
-
 def cos_and_sin(angles: Array) -> tuple[Array, Array]:
     """In a loop, which XLA does not fuse: it would compute them again for each head and layer."""
     cos, sin = jax.lax.map(
@@ -201,9 +197,9 @@ def query_key_products(
     return jax.lax.platform_dependent(queries, keys, cpu=swapped, default=plain)
 
 
-def read_block(platform: str, smallest: int, largest: int) -> int:
-    """A turn of a loop over the cache costs a CPU far less than an accelerator."""
-    return smallest if platform == "cpu" else largest
+def read_tile(platform: str, rows: int) -> tuple[int, int]:
+    """The rows and the tokens of the cache to read at a time. A CPU's loops cost far less."""
+    return (math.gcd(rows, 4), 64) if platform == "cpu" else (math.gcd(rows, 64), 512)
 
 
 def share_compiles_between_hosts() -> None:

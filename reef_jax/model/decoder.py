@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from reef_jax.core.releases import Lora
-from reef_jax.model import cpu, experts
+from reef_jax.model import experts
 from reef_jax.model.architecture import Architecture, LayerKind
 from reef_jax.model.attention import NO_WINDOW, Attend, Stacked, Window
 from reef_jax.model.cpu import project, project_onto_rows
@@ -27,7 +27,7 @@ from reef_jax.model.sharding import Axes, constrain
 Hidden = Float[Array, "batch time width"]
 
 STACKED = "all"  # In a stacked tensor's name, in place of the layer's or the expert's number.
-PROJECTED = "projected"
+KEPT = "kept"
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"silu": nn.silu, "gelu_pytorch_tanh": nn.gelu}
 
 
@@ -61,6 +61,7 @@ class DecoderSettings:
     # For a few tokens at a time: activations move to the weights' shards, which are never gathered.
     stationary: bool = False
     is_base_narrow: bool = False  # A frozen base stays in bfloat16, whatever `dtype` is.
+    remat_keeps: tuple[str, ...] = ()  # The projections whose outputs are not recomputed.
 
     @property
     def frozen_dtype(self) -> Any:
@@ -69,6 +70,9 @@ class DecoderSettings:
     @property
     def platform(self) -> str:
         return self.mesh.devices.flat[0].platform
+
+    def keeps(self, projection: str | None) -> bool:
+        return not self.remat or projection in self.remat_keeps
 
     def lay_out(self, x: Array, features: str | None) -> Array:
         """Constrains an activation of shape [batch, time, features]."""
@@ -109,7 +113,7 @@ class Linear(Part):
             low_rank = Linear(self.settings, lora.rank, (self.axes[0], None), name="lora_A")(x)
             up = Linear(self.settings, self.features, (None, self.axes[1]), name="lora_B")
             y += up(low_rank * (lora.alpha / lora.rank))
-        return checkpoint_name(y, PROJECTED)
+        return checkpoint_name(y, KEPT) if self.settings.keeps(self.name) else y
 
 
 class RMSNorm(Part):
@@ -294,10 +298,9 @@ def _scan_layers(
 def _apply_layer(settings: DecoderSettings, is_sparse: bool, params: Any, *inputs: Any) -> Any:
     """Under its own jit, one layer is traced and differentiated for all of them."""
     apply = Layer(settings, is_sparse, parent=None).apply
-    if settings.remat:
-        apply = jax.checkpoint(apply)
-    elif settings.platform == "cpu":
-        apply = cpu.saving_only(PROJECTED, apply)
+    # On a CPU, storing more than the projections costs more than computing it again.
+    if settings.remat or settings.platform == "cpu":
+        apply = jax.checkpoint(apply, policy=jax.checkpoint_policies.save_only_these_names(KEPT))
     return apply({"params": params}, *inputs)
 
 

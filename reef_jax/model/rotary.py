@@ -1,38 +1,15 @@
 """Rotary position embeddings, and the ways of stretching them over a longer context."""
 
 import math
-from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from reef_jax.model import cpu
+from reef_jax.model.architecture import Llama3, Rope, Yarn
 
 Rotation = tuple[Float[Array, "batch time 1 half"], Float[Array, "batch time 1 half"]]
-
-
-@dataclass(frozen=True)
-class Llama3:
-    low_freq_factor: float
-    high_freq_factor: float
-    original_context: int
-
-
-@dataclass(frozen=True)
-class Yarn:
-    original_context: int
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    truncate: bool = True
-
-
-@dataclass(frozen=True)
-class Rope:
-    base: float
-    factor: float = 1.0  # By which waves are slowed.
-    blend: Llama3 | Yarn | None = None  # Spares the short waves. None slows all alike.
-    amplitude: float = 1.0  # Of the cosine and the sine, so scores scale by its square.
 
 
 def frequencies(rope: Rope, size: int) -> np.ndarray:

@@ -33,6 +33,23 @@ def prepare_runtime(shared_cache: str | None = None) -> None:
 
 
 @contextlib.contextmanager
+def counted_compiles() -> Iterator[dict[str, float]]:
+    """Reading from a warm cache counts too. Tracing is left out, since its events nest."""
+    counted = {"compile/count": 0.0, "compile/seconds": 0.0}
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        counted["compile/count"] += event.endswith("backend_compile_duration")
+        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
+            counted["compile/seconds"] += duration_secs
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield counted
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextlib.contextmanager
 def joined_hosts(shared_cache: str | None) -> Iterator[None]:
     """Only process 0 writes compiles, so the others find them only in a folder that all share."""
     prepare_runtime(shared_cache)

@@ -18,6 +18,7 @@ from reef_jax.core.records import (
     Metrics,
     Prompt,
     Sample,
+    SamplingSettings,
     Stream,
     sampling_settings,
     shuffled_slice,
@@ -103,10 +104,13 @@ class WeightRecipe(Recipe):
 
     def draw(self, weights: Weights, cursor: int) -> list[Group]:
         """A group of rollouts for each of the next `rollout.prompts` tasks."""
+        return self.rollouts(weights, *self.batch_at(cursor))
+
+    def batch_at(self, cursor: int) -> tuple[list[Prompt], int, SamplingSettings, tuple[int, ...]]:
         config, rollout = self.config, self.config.rollout
         prompts = shuffled_slice(self.prompts, config.seed, cursor, rollout.prompts)
         seed, settings = (config.seed, Stream.ROLLOUT, cursor), sampling_settings(config.sampling)
-        return self.rollouts(weights, prompts, rollout.group_size, settings, seed)
+        return prompts, rollout.group_size, settings, seed
 
     def prepare(self, draw_curves: Callable[[int, Metrics], None]) -> None:
         """Work that comes before the first step. It is called again after every restart."""
@@ -170,7 +174,12 @@ class WeightRecipe(Recipe):
         )
         unread = [
             key
-            for key in ("process.scorer", "rollout.shuffle_rewards", "rollout.whiten")
+            for key in (
+                "process.scorer",
+                "rollout.shuffle_rewards",
+                "rollout.whiten",
+                "rollout.max_staleness",
+            )
             if config[key]
         ]
         unread += ["rollout.advantage"] * (rollout.advantage != with_defaults({}).rollout.advantage)

@@ -22,12 +22,14 @@ from reef_jax.core.endpoint import ChatReply, Endpoint, Json, in_parallel
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import (
     Checked,
+    Completion,
     Group,
     Message,
     Metrics,
     Outcome,
     Prompt,
     Request,
+    Sampled,
     SamplingSettings,
     Stream,
     Task,
@@ -48,7 +50,7 @@ from reef_jax.tasks.rewards import Case
 if TYPE_CHECKING:
     from reef_jax.model.policy import Weights
     from reef_jax.sampling.local_endpoint import LocalEndpoint
-    from reef_jax.sampling.sampler import Sampler
+    from reef_jax.sampling.sampler import Pipeline, Sampler
 
 logger = logging.getLogger(__name__)
 
@@ -221,14 +223,48 @@ class Rollouts:
         seed: tuple[int, ...],
     ) -> list[Group]:
         """`size` rollouts of each prompt."""
-        if needs_engine(self.config) or self.harness.files:
-            agent = self.agent(self.engine().holding(weights), settings)
-            places = itertools.product(enumerate(prompts), range(size))
-            flat = self.run(agent, [(p.task, self.seed_at(*seed, at, n)) for (at, p), n in places])
-        else:
-            replies = self.replies(weights, prompts, size, settings, seed)
-            flat = self._scored([p for p in prompts for _ in range(size)], replies)
-        return [Group(p, flat[at * size : (at + 1) * size]) for at, p in enumerate(prompts)]
+        if not (needs_engine(self.config) or self.harness.files):
+            return self.start(self.sampler.pipeline(), prompts, size, settings, seed)(weights)
+        agent = self.agent(self.engine().holding(weights), settings)
+        places = itertools.product(enumerate(prompts), range(size))
+        flat = self.run(agent, [(p.task, self.seed_at(*seed, at, n)) for (at, p), n in places])
+        return _grouped(prompts, flat, size)
+
+    def start(
+        self,
+        pipeline: Pipeline,
+        prompts: Sequence[Prompt],
+        size: int,
+        settings: SamplingSettings,
+        seed: tuple[int, ...],
+    ) -> Callable[[Weights], list[Group]]:
+        """Queues single replies, which are scored as they end. Call the result to finish them."""
+        asked, replies = _requests(prompts, size, settings, seed), dict[int, ChatReply]()
+        scores = hosts.SharedWork(
+            lambda places: self._scored([(asked[at][0], replies[at]) for at in places])
+        )
+        is_early = not (self.env.reward and self.env.reward.needs_whole_batch)
+
+        def on_done(at: int, completion: Completion) -> None:
+            prompt, request = asked[at]
+            replies[at] = as_reply(request, completion, ReplyFormat(prompt.opens_reasoning))
+            if is_early:
+                scores.begin(at)
+
+        jobs = pipeline.submit([request for _, request in asked], on_done)
+
+        def finish(weights: Weights) -> list[Group]:
+            with contextlib.closing(scores):
+                pipeline.finish(weights, jobs)
+                flat = [
+                    replace(
+                        each, task=asked[at][0].task, turns=[cast(Sampled, replies[at].sampled)]
+                    )
+                    for at, each in enumerate(scores.results(len(asked), Trajectory))
+                ]
+            return _grouped(prompts, flat, size)
+
+        return finish
 
     def replies(
         self,
@@ -239,12 +275,11 @@ class Rollouts:
         seed: tuple[int, ...],
     ) -> list[ChatReply]:
         """In one batch, which computes each prompt once for its group."""
-        asked = [(prompt, (*seed, at, n)) for at, prompt in enumerate(prompts) for n in range(size)]
-        requests = [Request(prompt.ids, settings, place) for prompt, place in asked]
-        drawn = zip(asked, requests, self.sampler.generate(weights, requests), strict=True)
+        asked = _requests(prompts, size, settings, seed)
+        drawn = self.sampler.generate(weights, [request for _, request in asked])
         return [
-            as_reply(request, done, ReplyFormat(p.opens_reasoning))
-            for (p, _), request, done in drawn
+            as_reply(request, done, ReplyFormat(prompt.opens_reasoning))
+            for (prompt, request), done in zip(asked, drawn, strict=True)
         ]
 
     def agent(self, endpoint: Endpoint, settings: SamplingSettings) -> ToolAgent:
@@ -276,32 +311,37 @@ class Rollouts:
         workers = workers or 2 * self.config.server.slots
         return list(in_parallel(lambda job: self.one(agent, *job), jobs, workers))
 
-    def _scored(self, prompts: Sequence[Prompt], replies: Sequence[ChatReply]) -> list[Trajectory]:
+    def _scored(self, pairs: Sequence[tuple[Prompt, ChatReply]]) -> list[Trajectory]:
         system, env = self.config.data.system_prompt, self.env
-        pairs = list(zip(prompts, replies, strict=True))
 
         def one(job: tuple[Prompt, ChatReply, Checked | None]) -> Trajectory:
             done = rollout(Replied(job[1], system), replace(env, known=job[2]), job[0].task)
             return replace(done, task=None, turns=())  # Every host already has these.
 
-        def some(share: Sequence[tuple[Prompt, ChatReply]]) -> list[Trajectory]:
-            cases = {
-                at: Case(prompt.task, reply.response, (), reply.sampled.token_ids)
-                for at, (prompt, reply) in enumerate(share)
-                if env.reward and reply.sampled and not prompt.task.columns.get("checker")
-            }
-            known = dict(
-                zip(cases, env.check_all(list(cases.values())) if cases else (), strict=True)
-            )
-            jobs = [(*pair, known.get(at)) for at, pair in enumerate(share)]
-            if len(cases) == len(share):
-                return list(map(one, jobs))
-            return list(in_parallel(one, jobs, Sandbox(self.config.sandbox).workers))
+        cases = {
+            at: Case(prompt.task, reply.response, (), reply.sampled.token_ids)
+            for at, (prompt, reply) in enumerate(pairs)
+            if env.reward and reply.sampled and not prompt.task.columns.get("checker")
+        }
+        known = dict(zip(cases, env.check_all(list(cases.values())) if cases else (), strict=True))
+        jobs = [(*pair, known.get(at)) for at, pair in enumerate(pairs)]
+        if len(cases) == len(pairs):
+            return list(map(one, jobs))
+        return list(in_parallel(one, jobs, Sandbox(self.config.sandbox).workers))
 
-        return [
-            replace(scored, task=prompt.task, turns=[reply.sampled] if reply.sampled else [])
-            for scored, (prompt, reply) in zip(hosts.share_out(some, pairs), pairs, strict=True)
-        ]
+
+def _requests(
+    prompts: Sequence[Prompt], size: int, settings: SamplingSettings, seed: tuple[int, ...]
+) -> list[tuple[Prompt, Request]]:
+    return [
+        (prompt, Request(prompt.ids, settings, (*seed, at, member)))
+        for at, prompt in enumerate(prompts)
+        for member in range(size)
+    ]
+
+
+def _grouped(prompts: Sequence[Prompt], flat: Sequence[Trajectory], size: int) -> list[Group]:
+    return [Group(p, flat[at * size : (at + 1) * size]) for at, p in enumerate(prompts)]
 
 
 def describe(groups: Sequence[Group], seconds: float) -> Metrics:

@@ -1,21 +1,18 @@
-"""The KV cache, and the attention that writes to it and reads it only as far as it is used.
+"""The paged KV cache on the devices, and the attention that writes to it and reads it.
 
-A prompt is stored once, however many slots read it. A server's cache has no pool: each slot holds a
-whole conversation, which its next turn extends.
-
-A prompt's readers' queries are gathered to it, which moves far less memory than gathering its keys
-to each of them.
+Each data shard has a pool of pages, and each row a table of the pages that hold its tokens.
+Attention reads only as far as those tokens go. Rows with one prompt read it together: their queries
+are gathered to it, which moves far less memory than gathering its keys to each of them.
 """
 
 import functools
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from reef_jax.model import cpu
 from reef_jax.model.attention import (
@@ -29,317 +26,288 @@ from reef_jax.model.attention import (
     softmax_attention,
 )
 from reef_jax.model.decoder import DecoderSettings
-from reef_jax.model.sharding import sharding_for, shards
+from reef_jax.model.sharding import RULES, shards
+from reef_jax.sampling.pages import BLANK, PAGE
 
-BLOCK = 64  # Tokens read or moved at a time.
-Pair = tuple[Array, Array]  # Keys and values.
+LANES = 8  # Rows that read one prompt together.
+TABLE_MULTIPLE = 128  # The kernels divide a table into blocks.
 
 
 class CacheShape(NamedTuple):
-    """All that the compiled decode loop depends on, besides the model."""
+    """All that the compiled programs depend on, besides the model and their number of rows."""
 
-    slots: int
-    prefixes: int
-    lanes: int  # Slots that can read one prefix at a time.
-    prefix_tokens: int
-    new_tokens: int
+    pages: int  # In each shard's pool.
+    table: int  # The most that one row can have.
     alternatives: int = 0  # The most that a request may ask for.
 
 
 class LayerCache(NamedTuple):
-    prefix_keys: Float[Array, "prefixes kv_heads prefix_tokens size"]
-    prefix_values: Float[Array, "prefixes kv_heads prefix_tokens size"]
-    keys: Float[Array, "slots kv_heads new_tokens size"]
-    values: Float[Array, "slots kv_heads new_tokens size"]
+    """Under `scan`, each shard's part holds one layer's pages after another's."""
+
+    keys: Float[Array, "kv_heads pages page size"]
+    values: Float[Array, "kv_heads pages page size"]
 
 
-class PrefixMap(NamedTuple):
-    """Which slot reads which prefix, looked up from either side."""
-
-    prefix: Int[Array, "slots"]
-    lane: Int[Array, "slots"]
-    readers: Int[Array, "prefixes lanes"]
-    prefix_lengths: Int[Array, "prefixes"]
+Cache = list[LayerCache]  # Under `scan` it has one entry.
 
 
-Cache = list[LayerCache]  # Under `scan` it has one entry, whose arrays have a first axis of layers.
+class Sharing(NamedTuple):
+    """Which rows read their first tokens together. Rows and prompts count within their shard."""
+
+    tokens: Int[Array, "rows"]  # 0 for a row that reads alone.
+    lane: Int[Array, "rows"]  # Its place in the flattened `readers`.
+    readers: Int[Array, "prompts lanes"]
+    lengths: Int[Array, "prompts"]
 
 
 def cache_spec(settings: DecoderSettings, shape: CacheShape) -> Cache:
     """The cache's shapes, types and shardings."""
-
-    model = settings.architecture
-    stack = (model.layers,) * settings.scan
-
-    def spec(rows: int, tokens: int) -> jax.ShapeDtypeStruct:
-        size = (*stack, rows, model.kv_heads, tokens, model.head_size)
-        dtype = cpu.cache_dtype(settings.platform, settings.dtype)
-        return jax.ShapeDtypeStruct(size, dtype, sharding=_sharding(settings.mesh, size))
-
-    shared, own = spec(shape.prefixes, shape.prefix_tokens), spec(shape.slots, shape.new_tokens)
-    return [LayerCache._make([shared, shared, own, own])] * (1 if stack else model.layers)
-
-
-def _sharding(mesh: Mesh, size: tuple[int, ...]) -> NamedSharding:
-    return sharding_for(mesh, size, (None,) * (len(size) - 4) + ("batch", "heads", None, None))
-
-
-def store_prefixes(
-    cache: Cache, computed: list[tuple[Keys, Keys]], entries: Int[Array, "rows"]
-) -> Cache:
-    """An entry past the end of the pool marks a padding row, which is dropped."""
-
-    def store(pool: Array, new: Keys) -> Array:
-        by_head = new.swapaxes(-3, -2).astype(pool.dtype)
-        return pool.at[..., entries, :, : new.shape[-3], :].set(by_head, mode="drop")
-
-    return [
-        layer._replace(
-            prefix_keys=store(layer.prefix_keys, keys),
-            prefix_values=store(layer.prefix_values, values),
-        )
-        for layer, (keys, values) in zip(cache, computed, strict=True)
-    ]
-
-
-def take_block(mesh: Mesh, cache: Cache, slot: Int[Array, ""], start: Int[Array, ""]) -> list[Pair]:
-    """Apart from `put_block`: in one program with it, XLA would copy the whole cache."""
-
-    def take(row: Array, is_here: Any, stored: Pair, _: None) -> tuple[Pair, Pair]:
-        return stored, (_cut(stored[0], row, start), _cut(stored[1], row, start))
-
-    return [at_slot(mesh, take, slot, (layer.keys, layer.values), None, -3)[1] for layer in cache]
-
-
-def put_block(
-    mesh: Mesh, cache: Cache, slot: Int[Array, ""], start: Int[Array, ""], block: list[Pair]
-) -> Cache:
-    def put(row: Array, is_here: Any, stored: Pair, new: Pair) -> tuple[Pair, None]:
-        def write(old: Array, part: Array) -> Array:
-            part = part if is_here is True else jnp.where(is_here, part, _cut(old, row, start))
-            return jax.lax.dynamic_update_slice(old, part, _corner(old, row, start))
-
-        return jax.tree.map(write, stored, new), None
-
-    return [
-        LayerCache(*layer[:2], *at_slot(mesh, put, slot, (layer.keys, layer.values), new, -3)[0])
-        for layer, new in zip(cache, block, strict=True)
-    ]
-
-
-def _corner(stored: Array, row: Array, start: Array) -> tuple[Any, ...]:
-    return (0,) * (stored.ndim - 4) + (row, 0, start, 0)
-
-
-def _cut(stored: Array, row: Array, start: Array) -> Array:
-    *stack, _, kv_heads, _, size = stored.shape
-    return jax.lax.dynamic_slice(
-        stored, _corner(stored, row, start), (*stack, 1, kv_heads, BLOCK, size)
+    model, stack = settings.architecture, _stack(settings)
+    pages = shards(settings.mesh, "batch") * stack * shape.pages
+    spec: Any = jax.ShapeDtypeStruct(
+        (model.kv_heads, pages, PAGE, model.head_size),
+        cpu.cache_dtype(settings.platform, settings.dtype),
+        sharding=NamedSharding(settings.mesh, POOL),
     )
+    return [LayerCache(spec, spec)] * (model.layers // stack)
 
 
-def at_slot(
-    mesh: Mesh,
-    work: Callable[..., tuple[Pair, Any]],
-    slot: Array,
-    stored: Pair,
-    data: Any,
-    heads_axis: int,
-) -> tuple[Pair, Any]:
-    """Calls `work(row, is_here, stored, data)` on every device, and keeps the owner's result.
-
-    Left to itself, XLA would gather the whole cache in order to index it by a traced slot.
-    """
-    spec = _sharding(mesh, stored[0].shape).spec
-    if not (rows := spec[-4]) or shards(mesh, "batch") == 1:
-        return work(slot, True, stored, data)
-
-    def local(stored: Pair, data: Any) -> tuple[Pair, Any]:
-        owner, row = jnp.divmod(slot, stored[0].shape[-4])
-        is_here = owner == jax.lax.axis_index(rows)
-        stored, result = work(row, is_here, stored, data)
-        return stored, jax.tree.map(lambda x: jax.lax.psum(jnp.where(is_here, x, 0), rows), result)
-
-    rank = jax.tree.leaves([data, stored])[0].ndim
-    specs = spec, PartitionSpec(*[None] * (rank + heads_axis), spec[-3])
-    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)(
-        stored, data
-    )
+def page_bytes(settings: DecoderSettings) -> int:
+    """Of all layers, on one device."""
+    model, dtype = settings.architecture, cpu.cache_dtype(settings.platform, settings.dtype)
+    heads = model.kv_heads // shards(settings.mesh, "heads")
+    return 2 * model.layers * heads * PAGE * model.head_size * jnp.dtype(dtype).itemsize
 
 
-READ_WHOLE = 512  # Up to here, a loop costs more than it saves.
-Part = tuple[Array, Array]  # Attention over some of the keys, and the log of their total weight.
+POOL = PartitionSpec(RULES["heads"], RULES["batch"])
+ROWS = PartitionSpec(RULES["batch"])
+HEADS = PartitionSpec(RULES["batch"], None, RULES["heads"])
 
 
-def cached_attention(
+def _stack(settings: DecoderSettings) -> int:
+    return settings.architecture.layers if settings.scan else 1
+
+
+def _on_each_shard(mesh: Mesh, work: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
+    """Left to itself, XLA would gather the whole pool in order to index it."""
+    if mesh.size == 1:
+        return work
+    return jax.shard_map(work, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+
+def copy_pages(
+    settings: DecoderSettings, cache: Cache, sources: Int[Array, "n"], targets: Int[Array, "n"]
+) -> Cache:
+    """Within each shard. Padding copies the blank page onto itself."""
+
+    def copy(cache: Cache, sources: Array, targets: Array) -> Cache:
+        (kv_heads, pages, *_), stack = cache[0].keys.shape, _stack(settings)
+        heads, layers = jnp.arange(kv_heads)[:, None, None], jnp.arange(0, pages, pages // stack)
+        sources, targets = sources + layers[:, None], targets + layers[:, None]
+        return jax.tree.map(lambda pool: pool.at[heads, targets].set(pool[heads, sources]), cache)
+
+    return _on_each_shard(settings.mesh, copy, (POOL, ROWS, ROWS), POOL)(cache, sources, targets)
+
+
+def paged_attention(
     settings: DecoderSettings,
-    prefix_map: PrefixMap | None,
-    lengths: Int[Array, "width"],
-    active: Bool[Array, "width"],
+    tables: Int[Array, "rows table"],
+    ends: Int[Array, "rows time"],
+    sharing: Sharing | None = None,
 ) -> Attend:
-    """Attention for one new token in each of the first slots, which is written at `lengths`."""
-    return jax.tree_util.Partial(_bound(_attend, settings), prefix_map, lengths, active)
+    """Each token is written just before its end, and sees all before it. Padding's end is 0."""
+    return jax.tree_util.Partial(_attend_for(settings), tables, ends, sharing)
 
 
-@functools.cache
-def _bound(attend: Callable[..., Any], settings: DecoderSettings) -> Callable[..., Any]:
-    """Always the same object, or each trace would look new to the layer's own jit."""
-    return functools.partial(attend, settings)
+@functools.cache  # Or each trace would look new to the layer's own jit.
+def _attend_for(settings: DecoderSettings) -> Callable[..., tuple[Queries, LayerCache]]:
+    def attend(
+        tables: Array,
+        ends: Array,
+        sharing: Sharing | None,
+        queries: Queries,
+        keys: Keys,
+        values: Keys,
+        entry: LayerCache | Stacked,
+        window: Window,
+    ) -> tuple[Queries, LayerCache]:
+        cache, layer = entry if isinstance(entry, Stacked) else (entry, 0)
+        specs = (ROWS, ROWS, ROWS, HEADS, HEADS, POOL, PartitionSpec(), PartitionSpec())
+        on_shard = functools.partial(_attend, settings)
+        return _on_each_shard(settings.mesh, on_shard, specs, (HEADS, POOL))(
+            tables, ends, sharing, queries, (keys, values), cache, layer, window
+        )
 
-
-def _opened(entry: LayerCache | Stacked) -> tuple[LayerCache, tuple[Array, ...]]:
-    """The arrays, and the start of every index into them."""
-    return (entry.cache, (entry.layer,)) if isinstance(entry, Stacked) else (entry, ())
+    return attend
 
 
 def _attend(
     settings: DecoderSettings,
-    prefix_map: PrefixMap | None,
-    lengths: Array,
-    active: Array,
+    tables: Array,
+    ends: Array,
+    sharing: Sharing | None,
     queries: Queries,
-    keys: Keys,
-    values: Keys,
-    entry: LayerCache | Stacked,
-    window: Window,
-) -> tuple[Queries, LayerCache]:
-    cache, layer = _opened(entry)
-    read, (kv_heads, capacity, size) = (
-        functools.partial(_read, settings.platform, layer),
-        cache.keys.shape[-3:],
-    )
-    # An idle slot may be full, or hold what a later request will use: its write is dropped.
-    places = jnp.where(active, lengths, capacity)[:, None]
-    cache = cache._replace(
-        keys=_write(cache.keys, layer, jnp.arange(len(lengths)), places, keys),
-        values=_write(cache.values, layer, jnp.arange(len(lengths)), places, values),
-    )
-    folded = queries.reshape(len(lengths), kv_heads, -1, size)
-    ends = jnp.where(active, lengths + 1, 0)[:, None]
-    output = read(folded, cache.keys, cache.values, 0, ends, window)
-    if prefix_map is not None:
-        left = None if window is None else window - ends  # Of each slot's window.
-        output = _merge(output, _read_prefixes(read, folded, prefix_map, cache, left))
-    return output[0].astype(queries.dtype).reshape(queries.shape), cache
-
-
-def _read_prefixes(
-    read: Callable[..., Part],
-    folded: Array,
-    prefix_map: PrefixMap,
+    new: tuple[Keys, Keys],
     cache: LayerCache,
-    left: Array | None,
-) -> Part:
-    prefixes, lanes = prefix_map.readers.shape
-    _, kv_heads, shared, size = folded.shape
-    window = None if left is None else jnp.repeat(left[prefix_map.readers, 0], shared, axis=1)
-    by_prefix = folded[prefix_map.readers].swapaxes(1, 2).reshape(prefixes, kv_heads, -1, size)
-    output, mass = (
-        part.reshape(prefixes, kv_heads, lanes, -1, part.shape[-1])[
-            prefix_map.prefix, :, prefix_map.lane
-        ]
-        for part in read(
-            by_prefix,
-            cache.prefix_keys,
-            cache.prefix_values,
-            0,
-            prefix_map.prefix_lengths[:, None],
-            window,
-        )
-    )
-    return output, mass
-
-
-def extending_attention(
-    settings: DecoderSettings, slot: Int[Array, ""], positions: Int[Array, "time"]
-) -> Attend:
-    """Attention for the next tokens of one slot's prompt, which join what the slot holds."""
-    return jax.tree_util.Partial(_bound(_extend, settings), slot, positions)
-
-
-def _extend(
-    settings: DecoderSettings,
-    slot: Array,
-    positions: Array,
-    queries: Queries,
-    keys: Keys,
-    values: Keys,
-    entry: LayerCache | Stacked,
+    layer: Array,
     window: Window,
 ) -> tuple[Queries, LayerCache]:
-    cache, layer = _opened(entry)
+    if settings.scan:
+        tables += layer * (cache.keys.shape[1] // _stack(settings))
+    cache = LayerCache(*map(functools.partial(_write, tables, ends), cache, new))
 
-    def extend(
-        row: Array, is_here: Any, stored: Pair, new: tuple[Array, ...]
-    ) -> tuple[Pair, Array]:
-        (kv_heads, capacity, size), queries = stored[0].shape[-3:], new[0]
-        places = jnp.where(is_here, positions, capacity)[None]
-        keys, values = (_write(stored[at], layer, row[None], places, new[at + 1]) for at in (0, 1))
-        by_head = queries.reshape(1, len(positions), kv_heads, -1).swapaxes(1, 2)
-        folded = by_head.reshape(1, kv_heads, -1, size)
-        ends = jnp.repeat((positions + 1) * is_here, folded.shape[2] // len(positions))[None]
-        output, _ = _read(settings.platform, layer, folded, keys, values, row, ends, window)
-        unfolded = output.astype(queries.dtype).reshape(by_head.shape).swapaxes(1, 2)
-        return (keys, values), unfolded.reshape(queries.shape)
+    def plain() -> Queries:
+        return _read_rows(settings.platform, cache, tables, ends, sharing, queries, window)
 
-    stored, output = at_slot(
-        settings.mesh, extend, slot, (cache.keys, cache.values), (queries, keys, values), -2
-    )
-    return output, LayerCache(*cache[:2], *stored)
+    def by_kernel() -> Queries:
+        return read_by_kernel(settings, cache, tables, ends[:, 0], queries[:, 0])[:, None]
+
+    if queries.shape[1] > 1 or not has_kernel(settings):
+        return plain(), cache
+    if window is None:
+        return by_kernel(), cache
+    return jax.lax.cond(ends.max() <= window, by_kernel, plain), cache  # They know no window.
 
 
-def _write(
-    stored: Array,
-    layer: tuple[Array, ...],
-    rows: Int[Array, "rows"],
-    places: Int[Array, "rows time"],
-    new: Keys,
-) -> Array:
-    """Each head is indexed too. Given a slice of heads, a TPU would transpose the whole cache."""
-    heads, new = jnp.arange(stored.shape[-3]), new.astype(stored.dtype)
-    return stored.at[*layer, rows[:, None, None], heads, places[..., None]].set(new, mode="drop")
+def _write(tables: Array, ends: Array, pool: Array, new: Keys) -> Array:
+    """Each head is indexed too. Given a slice of heads, a TPU would transpose the whole pool."""
+    column, place = jnp.divmod(jnp.maximum(ends - 1, 0), PAGE)
+    page = jnp.where(ends > 0, jnp.take_along_axis(tables, column, axis=1), pool.shape[1])
+    at = jnp.arange(len(pool)), page[..., None], place[..., None]
+    return pool.at[at].set(new.astype(pool.dtype), mode="drop")
+
+
+def has_kernel(settings: DecoderSettings) -> bool:
+    """Both multiply in bfloat16, and take only some sizes of head."""
+    size = settings.architecture.head_size
+    fits = {"splash": size % 128 == 0, "cudnn": size.bit_count() == 1, "xla": False}
+    return fits[settings.attention] and settings.dtype == jnp.bfloat16
+
+
+def read_by_kernel(
+    settings: DecoderSettings,
+    cache: LayerCache,
+    tables: Int[Array, "rows table"],
+    ends: Int[Array, "rows"],
+    queries: Float[Array, "rows heads size"],
+) -> Float[Array, "rows heads size"]:
+    """JAX's Pallas kernel for a TPU or a GPU. On a CPU it is interpreted."""
+    scaled = (queries * queries.shape[-1] ** -0.5).astype(cache.keys.dtype)
+    lengths, interpret = jnp.maximum(ends, 1), settings.platform == "cpu"
+    if settings.attention == "cudnn":
+        from jax.experimental.pallas.ops.gpu import paged_attention as gpu
+
+        # Few rows cannot occupy a GPU, unless each one's pages are split between its cores.
+        splits = 16 if len(queries) < 32 else 4
+        blocks = {"k_splits": splits, "pages_per_compute_block": 4, "num_warps": 4}
+        output = gpu.paged_attention(scaled, *cache, tables, lengths, **blocks, interpret=interpret)
+        return output.astype(queries.dtype)
+    from jax.experimental.pallas import tpu
+    from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention as on_tpu
+
+    with tpu.force_tpu_interpret_mode(tpu.InterpretParams() if interpret else None):  # type: ignore[arg-type]
+        output = on_tpu(scaled, *cache, lengths, tables, pages_per_compute_block=32)
+    return output.astype(queries.dtype)
+
+
+Part = tuple[Array, Array]  # Attention over some of the keys, and the log of their total weight.
+
+
+def _read_rows(
+    platform: str,
+    cache: LayerCache,
+    tables: Array,
+    ends: Array,
+    sharing: Sharing | None,
+    queries: Queries,
+    window: Window,
+) -> Queries:
+    """The query heads that share a key-value head are folded into the axis of queries."""
+    (rows, time, heads, size), kv_heads = queries.shape, len(cache.keys)
+    by_head = queries.astype(cache.keys.dtype).reshape(rows, time, kv_heads, -1).swapaxes(1, 2)
+    folded = by_head.reshape(rows, kv_heads, -1, size)
+    ends = jnp.repeat(ends, heads // kv_heads, axis=1)
+    begins = jnp.zeros_like(ends) if window is None else jnp.maximum(ends - window, 0)
+    own_begins = begins if sharing is None else jnp.maximum(begins, sharing.tokens[:, None])
+    output = _read(platform, cache, folded, tables, own_begins, ends)
+    if sharing is not None:
+        prompts, lanes = sharing.readers.shape
+        together = _read(
+            platform,
+            cache,
+            folded[sharing.readers].swapaxes(1, 2).reshape(prompts, kv_heads, -1, size),
+            tables[sharing.readers[:, 0]],
+            begins[sharing.readers].reshape(prompts, -1),
+            sharing.lengths[:, None],
+        )
+        prompt, lane = jnp.divmod(sharing.lane, lanes)
+        shared, mass = (
+            part.reshape(prompts, kv_heads, lanes, -1, part.shape[-1])[prompt, :, lane]
+            for part in together
+        )
+        is_sharing = (sharing.tokens > 0)[:, None, None, None]
+        output = _merge(
+            output, (jnp.where(is_sharing, shared, 0), jnp.where(is_sharing, mass, MASKED))
+        )
+    unfolded = output[0].astype(queries.dtype).reshape(by_head.shape).swapaxes(1, 2)
+    return unfolded.reshape(queries.shape)
 
 
 def _read(
     platform: str,
-    layer: tuple[Array, ...],
+    cache: LayerCache,
     queries: Float[Array, "rows kv_heads queries size"],
-    keys: Array,
-    values: Array,
-    first_row: int | Array,
+    tables: Int[Array, "rows table"],
+    begins: Int[Array, "rows queries"],
     ends: Int[Array, "rows #queries"],
-    window: Int[Array, "#rows #queries"] | None,
 ) -> Part:
-    """Each query sees the `window` keys before its end. Of a long cache, only those are read."""
-    begins = None if window is None else ends - window
+    """A few rows at a time, as far as the longest of them goes. So like lengths belong together."""
+    block, tile = cpu.read_tile(platform, len(queries))
+    first = jnp.where(ends > begins, begins, NO_WINDOW).min(axis=1) // PAGE
+    tiles = -(-(ends.max(axis=1) - first * PAGE).clip(0) // tile)
+    inputs = queries, tables, begins, ends, jnp.where(tiles > 0, first, 0), tiles
+    if block == len(queries):
+        return _read_block(cache, tile, *inputs)
+
+    def add_block(index: Array, parts: Part) -> Part:
+        own = (jax.lax.dynamic_slice_in_dim(each, index * block, block) for each in inputs)
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
+        read = _read_block(cache, tile, *own)
+        return jax.tree.map(lambda whole, part: put(whole, part, index * block), parts, read)
+
+    blocks = jnp.max(jnp.arange(len(tiles)) // block + 1, where=tiles > 0, initial=0)
+    return jax.lax.fori_loop(0, blocks, add_block, _nothing(queries))
+
+
+def _read_block(
+    cache: LayerCache,
+    tile: int,
+    queries: Array,
+    tables: Array,
+    begins: Array,
+    ends: Array,
+    first: Int[Array, "rows"],
+    tiles: Int[Array, "rows"],
+) -> Part:
     rows, kv_heads, _, size = queries.shape
-    capacity = keys.shape[-2]
-    block = cpu.read_block(platform, BLOCK, READ_WHOLE) if capacity > READ_WHOLE else capacity
 
-    def read_block(index: int | Array) -> Part:
-        # The last block of a cache may overlap the one before it.
-        start = jnp.minimum(index * block, capacity - block)
-        corner, extent = (*layer, first_row, 0, start, 0), (rows, kv_heads, block, size)
-        places = start + jnp.arange(block)
-        is_seen = (places >= index * block) & (places < ends[:, None, :, None])
-        if begins is not None:
-            is_seen &= places >= begins[:, None, :, None]
-        parts = (
-            jax.lax.dynamic_slice(stored, corner, (1,) * len(layer) + extent).reshape(extent)
-            for stored in (keys, values)
+    def add_tile(index: Array, so_far: Part) -> Part:
+        columns = first[:, None] + index * (tile // PAGE) + jnp.arange(tile // PAGE)
+        pages = jnp.take_along_axis(tables, columns, axis=1, mode="fill", fill_value=BLANK)
+        at = jnp.arange(kv_heads)[:, None], pages[:, None]
+        keys, values = (
+            pool.at[at].get(mode="promise_in_bounds").reshape(rows, kv_heads, tile, size)
+            for pool in cache
         )
-        return softmax_attention(queries.astype(keys.dtype), next(parts), next(parts), is_seen)
+        places = (columns[:, :1] * PAGE + jnp.arange(tile))[:, None]
+        is_seen = (places >= begins[..., None]) & (places < ends[..., None])
+        return _merge(so_far, softmax_attention(queries, keys, values, is_seen[:, None]))
 
-    if block == capacity:
-        return read_block(0)
-    nothing = jnp.zeros(queries.shape), jnp.full((*queries.shape[:-1], 1), MASKED)
-    first = 0 if begins is None else jnp.where(ends > 0, begins, NO_WINDOW).min().clip(0) // block
-    return jax.lax.fori_loop(
-        first,
-        -(-ends.max() // block),
-        lambda index, so_far: _merge(so_far, read_block(index)),
-        nothing,
-    )
+    return jax.lax.fori_loop(0, tiles.max(), add_tile, _nothing(queries))
+
+
+def _nothing(queries: Array) -> Part:
+    return jnp.zeros(queries.shape), jnp.full((*queries.shape[:-1], 1), MASKED)
 
 
 def _merge(one: Part, other: Part) -> Part:

@@ -1,12 +1,11 @@
 """The device side of sampling: one token's draw, prefill, and a resumable decode loop.
 
-A prompt's last token is left out of its shared prefix and fed to each slot as its first input. So
+A prompt's last token is left out of the prefill and fed to each slot as its first input. So
 prefill needs no logits, and a slot starts exactly as it continues.
 """
 
 import functools
 import math
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,18 +14,15 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
-from reef_jax.model.attention import Keys, Layout, row_attention
 from reef_jax.model.policy import Policy, Weights
+from reef_jax.model.sharding import shards
 from reef_jax.sampling.cache import (
     Cache,
     CacheShape,
-    PrefixMap,
+    Sharing,
     cache_spec,
-    cached_attention,
-    extending_attention,
-    put_block,
-    store_prefixes,
-    take_block,
+    copy_pages,
+    paged_attention,
 )
 
 Logits = Float[Array, "rows vocabulary"]
@@ -106,6 +102,7 @@ def _keep_best(logits: Logits, weights: Logits, wanted: Float[Array, "rows"]) ->
 
 
 CHUNK_TOKENS = 16
+FEW_TOKENS = 256  # For each shard. Beyond this, moving the weights costs less than the activations.
 
 
 class Slots(NamedTuple):
@@ -113,7 +110,7 @@ class Slots(NamedTuple):
 
     active: Bool[Array, "slots"]
     last_token: Int[Array, "slots"]
-    held: Int[Array, "slots"]  # Tokens of the prompt that are in the slot, not in a prefix.
+    held: Int[Array, "slots"]  # Tokens of the prompt, but for its last.
     length: Int[Array, "slots"]  # Tokens sampled so far.
     key: UInt32[Array, "slots 2"]
     temperature: Float[Array, "slots"]
@@ -133,32 +130,19 @@ class Chunk(NamedTuple):
 
 
 def prefill(
-    policy: Policy, weights: Weights, tokens: Int[Array, "rows time"]
-) -> list[tuple[Keys, Keys]]:
-    """Each layer's keys and values. Rows are padded on the right, where no real token looks."""
-    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    layout = Layout(positions, jnp.ones_like(tokens), jnp.zeros_like(tokens))
-    return policy.forward(
-        weights, tokens, positions, row_attention(policy.settings, layout, tokens.shape[1])
-    ).cache
-
-
-def extend(
     policy: Policy,
     weights: Weights,
     cache: Cache,
-    slot: Int[Array, ""],
-    start: Int[Array, ""],
-    tokens: Int[Array, "time"],
+    tokens: Int[Array, "rows time"],
+    ends: Int[Array, "rows time"],
+    tables: Int[Array, "rows table"],
 ) -> Cache:
-    """Adds a piece of a prompt to a slot. What padding writes is overwritten before use."""
-    positions = start + jnp.arange(len(tokens))
-    attend = extending_attention(policy.settings, slot, positions)
-    return (
-        policy.changed(stationary=True)
-        .forward(weights, tokens[None], positions[None], attend, cache)
-        .cache
+    """Each row is a piece of a prompt. It may continue another row, since all write first."""
+    policy = policy.changed(
+        stationary=tokens.size <= FEW_TOKENS * shards(policy.settings.mesh, "batch")
     )
+    attend = paged_attention(policy.settings, tables, ends)
+    return policy.forward(weights, tokens, ends - 1, attend, cache).cache
 
 
 def decode_chunk(
@@ -168,16 +152,13 @@ def decode_chunk(
     weights: Weights,
     cache: Cache,
     slots: Slots,
-    prefix_map: PrefixMap | None,
+    tables: Int[Array, "slots table"],
+    sharing: Sharing | None,
     limit: Int[Array, ""],
 ) -> tuple[Cache, Chunk]:
-    """Samples up to `limit` tokens in every active slot, and stops early once none is.
-
-    `slots` may describe only the first of the cache's slots, and the others then cost nothing.
-    """
+    """Samples up to `limit` tokens in every active slot, and stops early once none is."""
     policy, ends = policy.changed(stationary=True), jnp.array(end_ids, jnp.int32)
     is_end = jnp.isin(jnp.arange(policy.settings.architecture.vocabulary), ends)
-    starts = 0 if prefix_map is None else prefix_map.prefix_lengths[prefix_map.prefix]
     keys = jax.random.wrap_key_data(slots.key, impl="threefry2x32")
 
     def is_running(state: tuple[Array, Cache, Chunk]) -> Array:
@@ -186,10 +167,9 @@ def decode_chunk(
 
     def advance(state: tuple[Array, Cache, Chunk]) -> tuple[Array, Cache, Chunk]:
         index, cache, (slots, *drawn) = state
-        attend = cached_attention(
-            policy.settings, prefix_map, slots.held + slots.length, slots.active
-        )
-        positions = (starts + slots.held + slots.length)[:, None]
+        positions = (slots.held + slots.length)[:, None]
+        seen = jnp.where(slots.active[:, None], positions + 1, 0)
+        attend = paged_attention(policy.settings, tables, seen, sharing)
         hidden, cache, _ = policy.forward(
             weights, slots.last_token[:, None], positions, attend, cache
         )
@@ -222,18 +202,9 @@ def decode_chunk(
 
 class Programs(NamedTuple):
     empty_cache: Callable[[], Cache]
-    prefill: Callable[..., list]
-    store_prefixes: Callable[..., Cache]
-    extend: Callable[..., Cache]
-    take_block: Callable[..., list]
-    put_block: Callable[..., Cache]
+    copy_pages: Callable[..., Cache]
+    prefill: Callable[..., Cache]
     decode_chunk: Callable[..., tuple[Cache, Chunk]]
-
-
-@functools.cache
-def _prefill_for(policy: Policy) -> Callable[..., list]:
-    """It does not depend on the cache's shape."""
-    return jax.jit(functools.partial(prefill, policy))
 
 
 @functools.cache
@@ -247,15 +218,10 @@ def programs_for(policy: Policy, end_ids: tuple[int, ...], shape: CacheShape) ->
 
     return Programs(
         jax.jit(empty_cache, out_shardings=placed),
-        _prefill_for(policy),
-        jax.jit(store_prefixes, donate_argnums=0, out_shardings=placed),
-        jax.jit(functools.partial(extend, policy), donate_argnums=1, out_shardings=placed),
-        jax.jit(functools.partial(take_block, policy.settings.mesh), out_shardings=everywhere),
         jax.jit(
-            functools.partial(put_block, policy.settings.mesh),
-            donate_argnums=0,
-            out_shardings=placed,
+            functools.partial(copy_pages, policy.settings), donate_argnums=0, out_shardings=placed
         ),
+        jax.jit(functools.partial(prefill, policy), donate_argnums=1, out_shardings=placed),
         jax.jit(
             functools.partial(decode_chunk, policy, end_ids, shape.alternatives),
             donate_argnums=1,

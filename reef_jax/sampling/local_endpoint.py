@@ -1,6 +1,7 @@
 """The `Endpoint` that is our own engine, holding one set of weights."""
 
 import dataclasses
+import functools
 import secrets
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,8 +14,9 @@ from reef_jax.core.errors import ContextError, UserError
 from reef_jax.core.records import Completion, Request, SamplingSettings, Stream
 from reef_jax.core.reply_format import ReplyFormat, as_reply
 from reef_jax.model.policy import Policy, Weights
-from reef_jax.sampling.engine import Engine, Generation, HeldWeights
-from reef_jax.sampling.sampler import Reply
+from reef_jax.sampling.engine import Engine
+from reef_jax.sampling.scheduler import Generation, HeldWeights
+from reef_jax.sampling.slots import GrowingText, Reply
 
 COLDEST = 1e-5  # Below this, a temperature is greedy: dividing by it could overflow.
 
@@ -100,11 +102,12 @@ class _Writer:
         self._wants_logprobs = request.top_logprobs is not None
         opens_reasoning = chat.opens_reasoning(sampling.prompt_ids)
         self._format = ReplyFormat(opens_reasoning, request.tools, sampling.settings.stop)
+        self._text = GrowingText()
         self._sent_reasoning = self._sent_text = self._sent_tokens = 0
 
     def progress(self, reply: Reply) -> None:
-        text = self._chat.decode(reply.token_ids, self._sampling.settings.stop)
-        self._send(*self._format.so_far(text), reply)
+        decode = functools.partial(self._chat.decode, stop=self._sampling.settings.stop)
+        self._send(*self._format.so_far(self._text.of(reply.token_ids, decode)), reply)
 
     def finish(self, completion: Completion) -> ChatReply:
         reply = as_reply(self._sampling, completion, self._format)

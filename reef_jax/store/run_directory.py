@@ -111,6 +111,7 @@ FREE = (
     *("server.host", "server.port", "mesh.", "model.attention", "model.remat"),
     *("train.microbatch_rows", "train.min_row_tokens", "train.max_row_tokens", "train.logit_chunk"),
     *("sampling.slots", "server.slots", "server.prefill_tokens", "proposer.slots"),
+    *("sampling.cache_tokens", "model.remat_keeps"),
     *("sandbox.parallel", "search.parallel", "checkpoint.", "eval.every", "release.every"),
     *("eval.before_from", "rollout.keep", "reward_workers", "wandb.", "openenv.url"),
     *("reward_timeout", "search.scorer_timeout", "endpoint.attempts"),
@@ -120,7 +121,7 @@ FREE = (
 AFTER_THE_START = (
     *("seed", "steps", "optimizer.", "loss.", "train."),
     *("rollout.prompts", "rollout.group_size", "rollout.shuffle_rewards", "sampling.temperature"),
-    *("rollout.advantage", "rollout.whiten", "teacher.", "sft.", "dpo."),
+    *("rollout.advantage", "rollout.whiten", "rollout.max_staleness", "teacher.", "sft.", "dpo."),
 )
 
 

@@ -56,6 +56,7 @@ class Reward:
     workers: int = 1  # A user's function need not be safe for threads.
     timeout: float = 600.0  # Seconds for a call of a user's function. Ours have their own limits.
     timeout_key: str = "reward_timeout"
+    needs_whole_batch = False  # The others score replies while the rest are still sampled.
 
     def __post_init__(self) -> None:
         self._label, self._short_name = f"reward={self.name}", self.name.rpartition(":")[2]
@@ -172,6 +173,8 @@ class VerlReward(Reward):
 class TrlReward(Reward):
     """TRL's, which is called by keyword, with lists of one entry for each reply of a batch."""
 
+    needs_whole_batch = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._columns: dict[str, None] = {}  # Of all rows, so that each call has the same.
@@ -252,6 +255,7 @@ class WeightedRewards(Reward):
 
     def __init__(self, parts: Sequence[Reward], weights: Sequence[float]) -> None:
         self.name, self._parts, self._weights = ",".join(p.name for p in parts), parts, weights
+        self.needs_whole_batch = any(part.needs_whole_batch for part in parts)
 
     def close(self) -> None:
         for part in self._parts:
@@ -366,6 +370,8 @@ def _code_reward(name: str, sandbox: Sandbox) -> Reward:
 
 class GymReward(Reward):
     """reasoning-gym's own scorers. They give a wrong answer some credit, which is only logged."""
+
+    needs_whole_batch = True  # Each call starts a sandbox.
 
     def _check_all(self, cases: Sequence[Case]) -> list[Checked]:
         credits = self.function([(case.task, case.response) for case in cases])

@@ -124,7 +124,7 @@ def report(config: ConfigDict, target: Slice, only: Sequence[str]) -> dict[str, 
     shape = read_architecture(folder) if folder.is_dir() else known_shape(config.model.name)
     devices = topologies.get_topology_desc(target.topology, "tpu").devices
     policy = make_policy(config, shape, shape.vocabulary, configured_lora(config), devices)
-    work = Workload(config, policy)
+    work = Workload(config, policy, target.capacity)
     if unknown := set(only) - set(work.phases):
         raise UserError(
             f"This config has no program {min(unknown)}, only {', '.join(work.phases)}."

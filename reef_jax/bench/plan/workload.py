@@ -20,16 +20,16 @@ from reef_jax.learning.learner import (
     packing_for,
     row_sharding,
 )
-from reef_jax.loop.models import base_dtype
+from reef_jax.loop.models import base_dtype, make_sampler
 from reef_jax.model.policy import Policy
 from reef_jax.model.sharding import shards
 from reef_jax.model.weights import adapter_names, base_names, specs_of
 from reef_jax.recipes import find_recipe
 from reef_jax.rollouts.rollout import needs_engine
-from reef_jax.sampling.cache import CacheShape, cache_spec
+from reef_jax.sampling.cache import cache_spec
 from reef_jax.sampling.decode import programs_for
-from reef_jax.sampling.engine import conversation_cache
-from reef_jax.sampling.sampler import Sampler, SlotTable, empty_prefix_map
+from reef_jax.sampling.scheduler import Capacity, empty_sharing
+from reef_jax.sampling.slots import SlotTable
 
 
 class Compile(NamedTuple):
@@ -38,7 +38,8 @@ class Compile(NamedTuple):
 
 
 class Workload:
-    def __init__(self, config: ConfigDict, policy: Policy) -> None:
+    def __init__(self, config: ConfigDict, policy: Policy, device_bytes: int = 0) -> None:
+        self._sampler = make_sampler(config, policy, (), str, device_bytes)
         self.config, self.policy, self.phases = config, policy, dict[str, Compile]()
         self.recipe = recipe = find_recipe(config)
         self.trains = recipe.changes == "weights"
@@ -65,6 +66,7 @@ class Workload:
         if self.trains:
             self._add_training()
         passing = {"gradient"} | (set() if self.uses_engine else {"cache", "sampler's weights"})
+        passing -= {"cache"} if config.rollout.max_staleness else set()
         self.always = [name for name in self.held if name not in passing]
 
     def disk_bytes(self) -> dict[str, int]:
@@ -88,43 +90,51 @@ class Workload:
         }
 
     def _add_sampling(self) -> None:
-        config, policy, weights = self.config, self.policy, self._narrow
-        shape, index = self._cache_shape(), np.int32(0)
-        programs, cache = programs_for(policy, (0,), shape), cache_spec(policy.settings, shape)
-        slots, during = SlotTable(shape.slots, (), str).state, ("cache", "sampler's weights")
-        self.held["cache"], self.slots, prefix_map = cache, shape.slots, None
-        if self.uses_engine:
-            piece = np.zeros(config.server.prefill_tokens, np.int32)
-            self._add("prefill", programs.extend, (weights, cache, index, index, piece), during)
-            self._add("cache", programs.take_block, (cache, index, index), during)
-        else:
-            rows = np.zeros((shards(policy.settings.mesh, "batch"), shape.prefix_tokens), np.int32)
-            prefix_map = empty_prefix_map(shape)
-            self._add("prefill", programs.prefill, (weights, rows), during)
-        self._add(
-            "decode", programs.decode_chunk, (weights, cache, slots, prefix_map, index), during
-        )
+        policy, weights, capacity = self.policy, self._narrow, self._capacity()
+        programs = programs_for(policy, (0,), capacity.cache)
+        cache = self.held["cache"] = cache_spec(policy.settings, capacity.cache)
+        count, during = shards(policy.settings.mesh, "batch"), ("cache", "sampler's weights")
+        self.slots, rows = count * capacity.slots, count * capacity.prefill_rows[1]
 
-    def _cache_shape(self) -> CacheShape:
-        config, policy = self.config, self.policy
+        def zeros(*shape: int) -> np.ndarray:
+            return np.zeros(shape, np.int32)
+
+        pieces, table = zeros(rows, capacity.piece), capacity.cache.table
+        self._add(
+            "prefill",
+            programs.prefill,
+            (weights, cache, pieces, pieces, zeros(rows, table)),
+            during,
+        )
+        self._add("cache", programs.copy_pages, (cache, zeros(rows), zeros(rows)), during)
+        sharing = jax.tree.map(
+            lambda part: np.concatenate([part] * count), empty_sharing(capacity.slots)
+        )
+        slots = SlotTable(self.slots, (), str).state, zeros(self.slots, table)
+        arguments = weights, cache, *slots, sharing if capacity.slots > 1 else None, np.int32(0)
+        self._add("decode", programs.decode_chunk, arguments, during)
+
+    def _capacity(self) -> Capacity:
+        config, server = self.config, self.config.server
         if self.uses_engine:
-            context = min(config.server.context, policy.settings.architecture.context)
-            return conversation_cache(policy, config.server.slots, context)
-        settings = SamplingSettings(config.sampling.max_new_tokens)
-        sampler, longest = (
-            Sampler(policy, (), str, config.sampling.slots),
+            context = min(server.context, self.policy.settings.architecture.context)
+            sampler = dataclasses.replace(self._sampler, max_slots=server.slots)
+            return sampler.for_conversations(context=context, prefill_tokens=server.prefill_tokens)
+        settings, longest = (
+            SamplingSettings(config.sampling.max_new_tokens),
             config.data.max_prompt_tokens,
         )
-        batches = [(config.rollout.prompts, config.rollout.group_size)]
+        ahead = 1 + config.rollout.max_staleness
+        batches = [(ahead * config.rollout.prompts, config.rollout.group_size)]
         if config.data.eval_size and self.recipe.runs_tasks:
             batches.append((config.data.eval_size, config.eval.samples))
-        shapes = (
-            sampler.cache_shape(
+        capacities = (
+            self._sampler.for_batch(
                 [Request((n,) * longest, settings, ()) for n in range(count)] * size
             )
             for count, size in batches
         )
-        return max(shapes, key=lambda s: s.prefixes * s.prefix_tokens + s.slots * s.new_tokens)
+        return max(capacities, key=lambda each: (each.cache.pages, each.slots))
 
     def _add_training(self) -> None:
         config, policy, params, frozen = self.config, self.policy, self._params, self._frozen
@@ -168,9 +178,11 @@ class Workload:
         if self.is_served and config.openclaw.teacher_weight and config.openclaw.teaching == "topk":
             ids = np.zeros((reply, config.openclaw.top_k), np.int32)
             sample = dataclasses.replace(sample, topk_ids=ids, topk_advantages=ids)
-        batch = pack([sample] * group, packing_for(config.train, self.policy), "token_sum", norm=1)[
-            0
-        ]
+        packing = packing_for(config.train, self.policy)
+        most = min(prompt - 1 + group * reply, packing.max_row_tokens)
+        least = max(most, packing.min_row_tokens, packing.ample_row_tokens)
+        packing = dataclasses.replace(packing, min_row_tokens=least)
+        batch = pack([sample] * group, packing, "token_sum", norm=1, shapes=[])[0]
         self.trained_tokens = self.replies * (reply + prompt // group)
         rows = row_sharding(self.policy, batch)
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), batch)

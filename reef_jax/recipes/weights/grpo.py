@@ -5,6 +5,7 @@ Dr. GRPO, DAPO, GSPO, RLOO, REINFORCE++ and CISPO are settings of this file and 
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
@@ -23,14 +24,15 @@ from reef_jax.learning.advantages import (
     overlong_penalty,
     whitened,
 )
-from reef_jax.recipes.base import Batch, WeightRecipe
+from reef_jax.recipes.base import Batch, WeightRecipe, refuse
 from reef_jax.recipes.weights import process_rewards
 from reef_jax.recipes.weights.process_rewards import ProcessRewards, RewardModel
-from reef_jax.rollouts.rollout import describe
+from reef_jax.rollouts.rollout import describe, needs_engine
 
 if TYPE_CHECKING:
     from reef_jax.loop.parts import Parts
     from reef_jax.model.policy import Weights
+    from reef_jax.sampling.sampler import Pipeline
 
 
 class Grpo(WeightRecipe):
@@ -49,6 +51,18 @@ class Grpo(WeightRecipe):
                 f"rollout.group_size={config.rollout.group_size}, but GRPO compares the replies to "
                 "a prompt with each other. Use 2 or more."
             )
+        if config.rollout.max_staleness:
+            refuse(
+                (
+                    needs_engine(config) or config.harness.folder,
+                    "rollout.max_staleness is for tasks with one reply. For episodes that go on "
+                    "during updates, use recipe=sao.",
+                ),
+                (
+                    config.experiment,
+                    "An experiment counts each step's rollouts. Set rollout.max_staleness=0.",
+                ),
+            )
 
     @classmethod
     def build(cls, parts: Parts) -> Self:
@@ -57,7 +71,7 @@ class Grpo(WeightRecipe):
         return recipe
 
     def sample(self, weights: Weights, cursor: int) -> Batch:
-        """A function of the weights and the cursor alone, which is what makes a resume exact."""
+        """Without staleness, a function of the weights and the cursor: so a resume is exact."""
         rollout, started = self.config.rollout, time.perf_counter()
         sampled, kept = list[Group](), list[Group]()
         # DAPO's dynamic sampling replaces the groups that have nothing to teach.
@@ -79,6 +93,28 @@ class Grpo(WeightRecipe):
             advantages = self._advantages(kept, rewards)
         samples = [s for at, own in enumerate(advantages) for s in self._samples(at, kept[at], own)]
         return Batch(whitened(samples) if rollout.whiten else samples, sampled, cursor, metrics)
+
+    def draw(self, weights: Weights, cursor: int) -> list[Group]:
+        """With `rollout.max_staleness`, so many later batches take the slots that this one leaves.
+
+        Each step still trains on its own tasks. So nothing is dropped, short replies are not
+        favoured, and after a restart the cursor alone says what is left to do.
+        """
+        config, rollout = self.config, self.config.rollout
+        if not rollout.max_staleness:
+            return super().draw(weights, cursor)
+        pipeline, ahead = self._ahead
+        end = cursor + (1 + rollout.max_staleness) * rollout.prompts
+        if not rollout.dynamic_rounds:
+            end = min(end, max(cursor + 1, config.steps * rollout.prompts))
+        for start in range(cursor, end, rollout.prompts):
+            if start not in ahead:
+                ahead[start] = self.rollouts.start(pipeline, *self.batch_at(start))
+        return ahead.pop(cursor)(weights)
+
+    @functools.cached_property
+    def _ahead(self) -> tuple[Pipeline, dict[int, Callable[[Weights], list[Group]]]]:
+        return self.rollouts.sampler.pipeline(), {}
 
     def _rewards(self, group: Group, shuffler: np.random.Generator) -> list[float | None]:
         rewards = list(map(self._shaped, group.trajectories))

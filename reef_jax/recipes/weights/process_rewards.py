@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from reef_jax.learning.scalar_model import ScalarLearner
     from reef_jax.loop.parts import Parts
     from reef_jax.model.policy import Weights
-    from reef_jax.sampling.sampler import Decode
+    from reef_jax.sampling.slots import Decode
 
 
 JUDGE_EXAMPLES = 48

@@ -1,0 +1,390 @@
+"""Continuous batching, for training and for serving: requests join and leave between chunks.
+
+A request starts from the longest match that its own weights have left in the cache, and computes
+only the rest. A chunk is only as wide as the replies that run. When the pages run out, the youngest
+reply gives up its own and waits, and its tokens are computed again later.
+"""
+
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from reef_jax.core.endpoint import fail, succeed
+from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.records import Completion
+from reef_jax.model.policy import Policy, Weights
+from reef_jax.model.sharding import shards
+from reef_jax.sampling.cache import LANES, CacheShape, Sharing
+from reef_jax.sampling.decode import CHUNK_TOKENS, programs_for
+from reef_jax.sampling.pages import BLANK, PAGE, SMALLEST_REUSE, Page, PagePool
+from reef_jax.sampling.slots import Decode, Reply, SlotTable
+
+PIECE = 32  # Tokens of a prompt in one row.
+NARROWING = 4  # From one compiled number of rows to the next.
+
+
+@dataclass(frozen=True, eq=False)
+class HeldWeights:
+    """Weights in the compute type. The cache remembers only the label, so they can be freed."""
+
+    weights: Weights
+    label: object = field(default_factory=object)
+
+
+@dataclass(eq=False)
+class Generation:
+    held: HeldWeights
+    reply: Reply
+    on_progress: Callable[[Reply], None] | None = None
+    future: Future[Completion] = field(default_factory=Future)
+    first_label: object = None  # Of the weights that began it.
+
+    def context(self) -> list[int]:
+        """What the cache must hold for the next draw. The last token is that draw's input."""
+        return [*self.reply.request.prompt_ids, *self.reply.token_ids][:-1]
+
+
+class Capacity(NamedTuple):
+    """Of each shard."""
+
+    slots: int
+    pages: int  # Those of the cache that may be used.
+    cache: CacheShape
+    prefill_tokens: int  # In one call.
+    short_chunk: int = 8  # Tokens between two chances to join, to leave and to stream.
+    is_interactive: bool = False  # Replies stream, and go on between the pieces of a long prompt.
+
+    @property
+    def widths(self) -> list[int]:
+        narrower = (NARROWING**power for power in range(not self.is_interactive, 16))
+        return [*itertools.takewhile(lambda width: width < self.slots, narrower), self.slots]
+
+    @property
+    def piece(self) -> int:
+        return min(PIECE, self.prefill_tokens)
+
+    @property
+    def prefill_rows(self) -> tuple[int, int]:
+        most = self.prefill_tokens // self.piece
+        return max(1, most // NARROWING), most
+
+
+@dataclass(eq=False)
+class _Running:
+    job: Generation
+    label: object  # Of the weights that computed its first pages.
+    pages: list[Page]
+    context: list[int]  # As it was when this began.
+    computed: int  # Of those.
+    prompt: int  # Equal for the replies to one prompt.
+
+
+class Scheduler:
+    """All but `submit` runs on one thread."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        end_ids: tuple[int, ...],
+        decode: Decode,
+        capacity: Capacity,
+        usage: Counter[str],
+    ) -> None:
+        self.capacity, self._usage = capacity, usage
+        self._shards = shards(policy.settings.mesh, "batch")
+        self._programs = programs_for(policy, end_ids, capacity.cache)
+        self._slots = SlotTable(self._shards * capacity.slots, end_ids, decode)
+        self._tables = np.zeros((self._shards * capacity.slots, capacity.cache.table), np.int32)
+        self._pools = [PagePool(capacity.pages) for _ in range(self._shards)]
+        self._cache = self._programs.empty_cache()
+        self._waiting: deque[Generation] = deque()
+        self._running: dict[int, _Running] = {}  # By slot, the oldest first.
+        self._prompts = itertools.count()
+
+    def compile(self, held: HeldWeights) -> None:
+        """Runs every program once, on nothing, so that no request ever waits for a compile."""
+        self._pools[0].copies[BLANK] = BLANK
+        self._copy_pages()
+        for rows in self.capacity.prefill_rows:
+            self._compute(held, [[]] * self._shards, rows)
+        for width in self.capacity.widths:
+            self._decode(held, [[]] * self._shards, width, 0)
+
+    def submit(self, job: Generation) -> None:
+        # JAX clamps an index that is out of range, so an overrun would corrupt silently.
+        prompt, new = len(job.reply.request.prompt_ids), job.reply.request.settings.max_new_tokens
+        room = min(self.capacity.cache.table, self.capacity.pages - 1) * PAGE
+        if not (prompt > 0 and new > 0 and prompt + new - 1 <= room):
+            raise UserError(
+                f"A {prompt}-token prompt with {new} new tokens does not fit a cache of {room}."
+            )
+        self._waiting.append(job)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._waiting or self._running)
+
+    def advance(self) -> None:
+        """One round: the new prompts, then a chunk for each set of weights in use."""
+        for slot in [slot for slot, own in self._running.items() if own.job.future.cancelled()]:
+            self._release(slot)
+        self._admit()
+        calls = (
+            range(len(self._prefilling())) if self.capacity.is_interactive else itertools.count()
+        )
+        for _ in calls:
+            if not self._prefill():
+                break
+            self._admit()
+        is_wanted = self._waiting or self.capacity.is_interactive
+        limit = self.capacity.short_chunk if is_wanted else CHUNK_TOKENS
+        self._grow_all(limit)
+        for held, slots in self._by_weights(self._slots.replies).items():
+            by_shard = self._by_shard(slots)
+            width = next(w for w in self.capacity.widths if w >= max(map(len, by_shard)))
+            self._decode(held, by_shard, width, limit)
+            for slot in slots:
+                self._report(slot)
+
+    def unfinished(self) -> list[Generation]:
+        return [*(own.job for own in self._running.values()), *self._waiting]
+
+    def make_room_for(self, needed: Capacity) -> bool:
+        """Uses more of the cache's pages, or returns False if it is too small."""
+        own = self.capacity
+        is_too_small = needed.slots > own.slots or needed.cache.table > own.cache.table
+        if is_too_small or needed.pages > own.cache.pages:
+            return False
+        self.capacity = own._replace(pages=max(own.pages, needed.pages))
+        for pool in self._pools:
+            pool.enlarge(self.capacity.pages)
+        return True
+
+    def fail_all(self, error: Exception, *, and_waiting: bool = False) -> None:
+        """For a fault of the device, which may have taken the donated cache with it."""
+        for slot in list(self._running):
+            fail(self._running[slot].job.future, error)
+            self._release(slot)
+        while and_waiting and self._waiting:
+            fail(self._waiting.popleft().future, error)
+        self._cache, self._pools = [], [PagePool(self.capacity.pages) for _ in self._pools]
+
+    def _by_shard(self, slots: Iterable[int]) -> list[list[int]]:
+        found: list[list[int]] = [[] for _ in self._pools]
+        for slot in slots:
+            found[slot // self.capacity.slots].append(slot)
+        return found
+
+    def _by_weights(self, slots: Iterable[int]) -> dict[HeldWeights, list[int]]:
+        found = defaultdict(list)
+        for slot in slots:
+            found[self._running[slot].job.held].append(slot)
+        return found
+
+    def _prefilling(self) -> list[int]:
+        return [slot for slot in self._running if slot not in self._slots.replies]
+
+    def _admit(self) -> None:
+        """In order of arrival. One whose opening is being computed keeps its place, and waits."""
+        loads, following = list(map(len, self._by_shard(self._running))), []
+        while self._waiting and min(loads) < self.capacity.slots:
+            if (job := self._waiting.popleft()).future.cancelled():
+                continue
+            context = job.context()
+            free = [shard for shard, load in enumerate(loads) if load < self.capacity.slots]
+            shard = self._computing(job.held, context, free)
+            if shard is not None or (shard := self._place(job, context, free, loads)) is None:
+                following.append(job)
+            if shard is None:
+                break
+            loads[shard] += 1
+        self._waiting.extendleft(reversed(following))
+        self._copy_pages()
+
+    def _computing(self, held: HeldWeights, context: list[int], among: list[int]) -> int | None:
+        """The shard on which the next piece of another prompt is also part of this one."""
+        for slot in self._prefilling():
+            other, shard = self._running[slot], slot // self.capacity.slots
+            end = min(other.computed + self.capacity.piece, len(context))
+            is_ahead = end > max(other.computed, SMALLEST_REUSE - 1) and other.label == held.label
+            if is_ahead and shard in among and other.context[:end] == context[:end]:
+                return shard
+        return None
+
+    def _place(
+        self, job: Generation, context: list[int], free: list[int], loads: list[int]
+    ) -> int | None:
+        """On the shard with the longest match, of those with a page to spare for each reply."""
+        label, needed = job.held.label, len(context) + 1
+        matches = {shard: self._pools[shard].match(label, context) for shard in free}
+        fitting = [
+            shard
+            for shard, match in matches.items()
+            if self._pools[shard].cost(match, needed) + loads[shard] <= self._pools[shard].available
+        ]
+        if not fitting:
+            return None
+        shard = max(fitting, key=lambda shard: (matches[shard].tokens, -loads[shard]))
+        slot = next(
+            s for s in itertools.count(shard * self.capacity.slots) if s not in self._running
+        )
+        siblings = (
+            other.prompt
+            for other in self._running.values()
+            if other.label == label
+            and other.job.reply.request.prompt_ids == job.reply.request.prompt_ids
+        )
+        prompt, match = next(siblings, next(self._prompts)), matches[shard]
+        pages = self._pools[shard].start(match)
+        self._running[slot] = _Running(job, label, pages, context, match.tokens, prompt)
+        self._tables[slot] = BLANK
+        self._tables[slot, : len(pages)] = [page.number for page in pages]
+        self._grow(slot, needed)
+        self._cache = self._cache or self._programs.empty_cache()
+        if job.first_label is None:
+            job.first_label, job.reply.cached_tokens = label, match.tokens
+        if match.tokens == len(context):
+            self._slots.start(slot, job.reply)
+        return shard
+
+    def _grow(self, slot: int, tokens: int) -> bool:
+        pages = self._running[slot].pages
+        had, has_room = len(pages), self._pools[slot // self.capacity.slots].grow(pages, tokens)
+        self._tables[slot, had : len(pages)] = [page.number for page in pages[had:]]
+        return has_room
+
+    def _grow_all(self, limit: int) -> None:
+        for slot in list(self._running):
+            while reply := self._slots.replies.get(slot):
+                length = min(len(reply.token_ids) + limit, reply.request.settings.max_new_tokens)
+                if self._grow(slot, len(reply.request.prompt_ids) - 1 + length):
+                    break
+                youngest = self._by_shard(self._running)[slot // self.capacity.slots][-1]
+                self._waiting.appendleft(self._running[youngest].job)
+                self._release(youngest)
+                self._usage["preempted"] += 1
+        self._copy_pages()
+
+    def _copy_pages(self) -> None:
+        due, count = [list(p.copies.items()) for p in self._pools], self.capacity.prefill_rows[1]
+        for start in range(0, max(map(len, due)), count):
+            pairs = np.full((2, self._shards, count), BLANK, np.int32)
+            for shard, own in enumerate(due):
+                for at, pair in enumerate(own[start : start + count]):
+                    pairs[:, shard, at] = pair
+            self._cache = self._programs.copy_pages(self._cache, pairs[1].ravel(), pairs[0].ravel())
+        for pool in self._pools:
+            pool.copies.clear()
+
+    def _prefill(self) -> bool:
+        """One call, whose rows each shard's prompts take in turns. False if none was needed."""
+        if not (by_weights := self._by_weights(self._prefilling())):
+            return False
+        held, slots = next(iter(by_weights.items()))
+        pieces = []
+        for own in self._by_shard(slots):
+            each = [
+                [(slot, at) for at in range(run.computed, len(run.context), self.capacity.piece)]
+                for slot, run in ((slot, self._running[slot]) for slot in own)
+            ]
+            pieces.append([p for turn in itertools.zip_longest(*each) for p in turn if p])
+        few, many = self.capacity.prefill_rows
+        rows = many if max(map(len, pieces)) > 3 * few else few
+        self._compute(held, [own[:rows] for own in pieces], rows)
+        self._usage["prefill_calls"] += 1
+        return True
+
+    def _compute(
+        self, held: HeldWeights, pieces: Sequence[Sequence[tuple[int, int]]], rows: int
+    ) -> None:
+        """Each piece is a slot, and a place in its prompt."""
+        size, reached = self.capacity.piece, {}
+        tokens, ends = np.zeros((2, self._shards * rows, size), np.int32)
+        tables = np.zeros((len(tokens), self.capacity.cache.table), np.int32)
+        for shard, own in enumerate(pieces):
+            for row, (slot, at) in enumerate(own, start=shard * rows):
+                piece = self._running[slot].context[at : at + size]
+                reached[slot] = at + len(piece)
+                tokens[row, : len(piece)], tables[row] = piece, self._tables[slot]
+                ends[row, : len(piece)] = range(at + 1, reached[slot] + 1)
+        self._cache = self._programs.prefill(held.weights, self._cache, tokens, ends, tables)
+        for slot, end in reached.items():
+            run, pool = self._running[slot], self._pools[slot // self.capacity.slots]
+            pool.publish(run.label, run.pages, run.context[:end], run.computed)
+            run.computed = end
+            if end == len(run.context):
+                self._slots.start(slot, run.job.reply)
+
+    def _decode(self, held: HeldWeights, slots: list[list[int]], width: int, limit: int) -> None:
+        orders, parts = zip(*(self._arranged(own, width) for own in slots), strict=True)
+        order, sharing = np.concatenate(orders), map(np.concatenate, zip(*parts, strict=True))
+        self._cache, chunk = self._programs.decode_chunk(
+            held.weights,
+            self._cache,
+            self._slots.rows(order),
+            np.where(order[:, None] >= 0, self._tables[order], BLANK),
+            Sharing._make(sharing) if width > 1 else None,
+            np.int32(limit),
+        )
+        counts = self._slots.take(chunk, order)
+        self._count(int(counts.sum()), int(counts.max()), len(order))
+
+    def _arranged(self, slots: list[int], width: int) -> tuple[np.ndarray, Sharing]:
+        """One shard's rows, by the length of what each reads alone, and what they read together."""
+        state, siblings = self._slots.state, defaultdict(list)
+        for slot in slots:
+            siblings[self._running[slot].prompt].append(slot)
+        sets = [
+            own[at : at + LANES] for own in siblings.values() for at in range(0, len(own), LANES)
+        ]
+        sets = sorted((own for own in sets if len(own) > 1), key=lambda own: -state.held[own[0]])
+        together = {slot for own in sets for slot in own}
+        alone = {s: state.length[s] + state.held[s] * (s not in together) for s in slots}
+        row_of = {slot: row for row, slot in enumerate(sorted(slots, key=lambda s: -alone[s]))}
+        sharing = empty_sharing(width)
+        for at, own in enumerate(sets):
+            rows = [row_of[slot] for slot in own]
+            sharing.tokens[rows] = sharing.lengths[at] = state.held[own[0]]
+            sharing.lane[rows] = at * LANES + np.arange(len(own))
+            sharing.readers[at] = np.resize(rows, LANES)
+        return np.array([*row_of, *[-1] * (width - len(slots))], np.int32), sharing
+
+    def _count(self, tokens: int, steps: int, rows: int) -> None:
+        """A prompt's tokens are held once for all of its replies."""
+        runs = self._running.values()
+        prompts = {run.prompt: len(run.job.reply.request.prompt_ids) - 1 for run in runs}
+        held = sum(prompts.values()) + sum(len(run.job.reply.token_ids) for run in runs)
+        in_use = PAGE * sum(pool.size - pool.available for pool in self._pools)
+        self._usage.update(tokens=tokens, slots=steps * len(self._tables), rows=steps * rows)
+        self._usage.update(held=steps * held, in_use=steps * in_use, steps=steps)
+
+    def _report(self, slot: int) -> None:
+        job = self._running[slot].job
+        try:
+            completion = self._slots.completion(slot)
+            if completion is None and job.on_progress:
+                job.on_progress(job.reply)
+        except Exception as error:  # One request's fault. Its neighbours go on.
+            self._release(slot)
+            fail(job.future, error if isinstance(error, RunError) else RunError(repr(error)))
+            return
+        if completion:
+            self._release(slot)
+            succeed(job.future, completion)
+
+    def _release(self, slot: int) -> None:
+        run, pool = self._running.pop(slot), self._pools[slot // self.capacity.slots]
+        if slot in self._slots.replies:
+            pool.publish(run.label, run.pages, run.job.context(), run.computed)
+        pool.release(run.pages)
+        self._slots.stop(slot)
+
+
+def empty_sharing(rows: int) -> Sharing:
+    sizes = (rows, rows, (rows // 2, LANES), rows // 2)
+    return Sharing._make(np.zeros(size, np.int32) for size in sizes)

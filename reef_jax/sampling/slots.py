@@ -1,0 +1,158 @@
+"""A reply as it grows, and the state of the slots that decode, as the host holds them."""
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from reef_jax.core.errors import RunError
+from reef_jax.core.records import Alternatives, Completion, Request
+from reef_jax.sampling.decode import CHUNK_TOKENS, Chunk, Slots
+
+Decode = Callable[..., str]  # Of token ids. A request's stop strings, if any, come as `stop`.
+
+
+@dataclass
+class GrowingText:
+    """Decodes only the newest tokens, after a few older ones on which their spacing may depend."""
+
+    text: str = ""
+    context: int = 0
+    read: int = 0
+
+    def of(self, token_ids: Sequence[int], decode: Decode) -> str:
+        known = decode(token_ids[self.context : self.read])
+        added = decode(token_ids[self.context :])[len(known) :]
+        if not added or added.endswith("\ufffd"):  # The next token may complete a character.
+            return self.text + added
+        self.text, self.context, self.read = self.text + added, self.read, len(token_ids)
+        return self.text
+
+
+@dataclass
+class Reply:
+    request: Request
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    alternatives: list[Alternatives] = field(default_factory=list)
+    cached_tokens: int = 0
+    so_far: GrowingText = field(default_factory=GrowingText)
+
+    def completion(self, end_ids: Sequence[int], decode: Decode) -> Completion | None:
+        """None while the reply goes on."""
+        ended = self.token_ids[-1] in end_ids
+        is_over = ended or len(self.token_ids) >= self.request.settings.max_new_tokens
+        if not (is_over or self._may_have_stopped(decode)):
+            return None
+        body = self.token_ids[:-1] if ended else self.token_ids
+        if self.request.settings.stop and (stopped := self._cut_at_stop_string(body, decode)):
+            return stopped
+        reason: Any = "stop" if ended else "length"
+        return self._first(len(self.token_ids), decode(body), reason) if is_over else None
+
+    def _may_have_stopped(self, decode: Decode) -> bool:
+        settings, checked = self.request.settings, len(self.so_far.text)
+        text = self.so_far.of(self.token_ids, decode) if settings.stop else ""
+        return len(self.token_ids) > settings.min_new_tokens and any(
+            text.find(stop, max(0, checked - len(stop) + 1)) >= 0 for stop in settings.stop
+        )
+
+    def _first(
+        self,
+        count: int,
+        text: str,
+        finish_reason: Literal["stop", "length"],
+        stop_string: str | None = None,
+    ) -> Completion:
+        tokens, logprobs = tuple(self.token_ids[:count]), tuple(self.logprobs[:count])
+        alternatives = tuple(self.alternatives[:count])
+        return Completion(
+            tokens, logprobs, text, finish_reason, stop_string, alternatives, self.cached_tokens
+        )
+
+    def _cut_at_stop_string(self, body: list[int], decode: Decode) -> Completion | None:
+        """Keeps the tokens up to the one that completes the first stop string."""
+        settings = self.request.settings
+        # A stop string counts only if it ends after `min_new_tokens`.
+        protected = len(decode(body[: settings.min_new_tokens]))
+
+        def stops_in(count: int) -> list[tuple[int, str]]:
+            text = decode(body[:count])
+            found = [(text.find(s, max(0, protected - len(s) + 1)), s) for s in settings.stop]
+            return [(at, stop) for at, stop in found if at >= 0]
+
+        if not stops_in(len(body)):
+            return None
+        count = bisect.bisect_left(range(len(body)), True, key=lambda n: bool(stops_in(n)))
+        at, stop = min(stops_in(count))
+        return self._first(count, decode(body[:count])[:at], "stop", stop)
+
+
+class SlotTable:
+    def __init__(self, count: int, end_ids: tuple[int, ...], decode: Decode) -> None:
+        self._end_ids, self._decode = end_ids, decode
+        types = {"active": bool, "temperature": np.float32, "top_p": np.float32}
+        columns: dict[str, Any] = {
+            name: np.zeros(count, types.get(name, np.int32)) for name in Slots._fields
+        }
+        columns["key"] = np.zeros((count, 2), np.uint32)
+        self.state: Any = Slots(**columns)
+        self.replies: dict[int, Reply] = {}
+
+    def start(self, slot: int, reply: Reply) -> None:
+        """A reply that was preempted goes on from where it was."""
+        request, settings = reply.request, reply.request.settings
+        self.replies[slot] = reply
+        start = {
+            "active": True,
+            "last_token": (reply.token_ids or request.prompt_ids)[-1],
+            "held": len(request.prompt_ids) - 1,
+            "length": len(reply.token_ids),
+            "key": np.random.SeedSequence(request.seed).generate_state(2),
+            "temperature": settings.temperature,
+            "top_k": min(settings.top_k, np.iinfo(np.int32).max),
+            "top_p": settings.top_p,
+            "min_length": settings.min_new_tokens,
+            "max_length": settings.max_new_tokens,
+            "alternatives": settings.alternatives,
+        }
+        for name, value in start.items():
+            getattr(self.state, name)[slot] = value
+
+    def stop(self, slot: int) -> None:
+        self.replies.pop(slot, None)
+        self.state.active[slot] = False
+
+    def rows(self, order: np.ndarray) -> Slots:
+        """The slots in this order, in which -1 is an idle row."""
+        chosen = Slots._make(column[order] for column in self.state)
+        return chosen._replace(active=chosen.active & (order >= 0))
+
+    def take(self, chunk: Chunk, order: np.ndarray) -> np.ndarray:
+        """Adds a chunk's tokens to the replies, and returns each row's count of them."""
+        after, tokens, logprobs, top_ids, top_logprobs = jax.device_get(chunk)
+        counts = after.length - self.state.length[order]
+        rows = np.flatnonzero(counts)
+        for name in ("active", "last_token", "length"):
+            getattr(self.state, name)[order[rows]] = getattr(after, name)[rows]
+        for row in rows:
+            reply, new = self.replies[int(order[row])], np.s_[: counts[row], row]
+            reply.token_ids += tokens[new].tolist()
+            reply.logprobs += logprobs[new].tolist()
+            if wanted := reply.request.settings.alternatives:
+                pairs = zip(top_ids[new].tolist(), top_logprobs[new].tolist(), strict=True)
+                reply.alternatives += [list(zip(*pair, strict=True))[:wanted] for pair in pairs]
+        return counts
+
+    def completion(self, slot: int) -> Completion | None:
+        """None while the slot's reply goes on."""
+        reply = self.replies[slot]
+        if not np.isfinite(reply.logprobs[-CHUNK_TOKENS:]).all():
+            raise RunError("The model gave a non-finite log-prob: its weights have diverged.")
+        stop = reply.request.settings.stop
+        decode = functools.partial(self._decode, stop=stop) if stop else self._decode
+        return reply.completion(self._end_ids, decode)
