@@ -58,6 +58,14 @@ def test_a_prompt_one_token_too_long_is_refused_or_skipped_and_never_cut(opened,
     assert "Skipped 1 of 2" in caplog.text
 
 
+def test_only_the_prompts_that_may_be_too_long_are_tokenized_at_the_start(opened, folder):
+    tasks = [Task("é" * size) for size in (*[9] * 50, 60, 140, 9)]
+    data = tiny.config_for(folder, {"data.max_prompt_tokens": 256}).data
+    data.skip_long_prompts, checked = True, []
+    kept = render_prompts(tasks, opened[0].chat, data, checked.append)
+    assert (len(kept), len(checked)) == (52, 2)
+
+
 def test_a_template_that_refuses_the_messages_is_quoted(tmp_path):
     chat = chat_with(tmp_path, "{{ raise_exception('No system role here') }}")
     with pytest.raises(UserError, match="No system role here"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +65,8 @@ def test_the_gpu_path_lowers_to_cudnn_and_masks_as_xla_does(opened, monkeypatch,
     compute, inputs = attention_and_gradients(settings, batch, jnp.bfloat16)
     text = compute.trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
     assert "__cudnn$fmhaScaleBiasSoftmax" in text and "SoftmaxBackward" in text
+    # The gradients of the queries, keys and values, and a workspace. None for the mask.
+    assert re.search(r"%\d+:(\d) = [^\n]*SoftmaxBackward", text)[1] == "4"
 
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(

@@ -24,3 +24,13 @@ def test_a_recipe_says_what_its_programs_need(folder, name, uses_engine, has_cri
     work = Workload(config, open_model(config, configured_lora(config)).policy)
     assert (work.uses_engine, "critic or reward model" in work.held) == (uses_engine, has_critic)
     assert "stablehlo" in work.phases["optimizer"].lower().as_text()
+
+
+@pytest.mark.parametrize("name", ["quickstart", "serve_openclaw"])
+def test_every_program_lowers_on_a_mesh_with_stacked_layers(folder, use_devices, name):
+    use_devices(4)
+    own = {"mesh.data": 1, "mesh.fsdp": 2, "mesh.tensor": 2, "model.scan_layers": True}
+    config = tiny.recipe_config(name, folder, own | {"data.max_prompt_tokens": 32})
+    work = Workload(config, open_model(config, configured_lora(config)).policy)
+    texts = {phase: each.lower().as_text() for phase, each in work.phases.items()}
+    assert all("stablehlo" in texts[phase] for phase in ("prefill", "cache", "decode", "gradient"))

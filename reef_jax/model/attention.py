@@ -6,6 +6,7 @@ because the pad and end tokens may be equal. A sliding window is counted in posi
 of the row.
 """
 
+import contextvars
 import functools
 import math
 from collections.abc import Callable
@@ -276,15 +277,33 @@ def _splash(
     )
 
 
+_is_mask = contextvars.ContextVar("is_mask", default=False)
+
+
 @functools.cache
 def _cudnn_for(mesh: Mesh) -> Kernel:
+    _drop_the_masks_gradient()
     return lambda *inputs: _on_each_device(mesh, _cudnn, *inputs[:3], others=inputs[3:])
+
+
+def _drop_the_masks_gradient() -> None:
+    """JAX passes a mask as a bias, whose gradient it has cuDNN compute: 2 GiB at 32k tokens.
+
+    It has no setting for that. Any other bias, such as a user's own, keeps its gradient.
+    """
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    if is_needed := getattr(cudnn, "should_export_dbias", None):
+        vars(cudnn)["should_export_dbias"] = lambda *given: not _is_mask.get() and is_needed(*given)
 
 
 def _cudnn(queries: Queries, keys: Keys, values: Keys, mask: Array) -> Queries:
     mask |= ~mask.any(axis=-1, keepdims=True)  # Padding sees nothing, which could give NaN.
     q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (queries, keys, values))
     mask = mask.reshape(-1, 1, *mask.shape[-2:])
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn").reshape(
-        queries.shape
-    )
+    before = _is_mask.set(True)
+    try:
+        output = jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn")
+    finally:
+        _is_mask.reset(before)
+    return output.reshape(queries.shape)

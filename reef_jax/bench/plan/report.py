@@ -52,7 +52,6 @@ def advice(
     )
     state, train = sum(size for name, size in held.items() if name != "cache"), config.train
     tensor = 2 * mesh["tensor"]
-    slots_key = "server.slots" if work.uses_engine else "sampling.slots"
     is_update = state <= target.capacity and any(name not in SAMPLING for name in over)
     is_cache = state <= target.capacity and (work.uses_engine or not is_update)
     can_split = shape.kv_heads % tensor == 0 and target.chips % tensor == 0
@@ -66,7 +65,7 @@ def advice(
         f"--config.train.logit_chunk={train.logit_chunk // 2}": is_update
         and train.logit_chunk > 256,
         f"--config.mesh.fsdp=-1 --config.mesh.tensor={tensor}": is_update and can_split,
-        f"--config.{slots_key}={work.slots // 2}": is_cache and work.slots > 1,
+        f"--config.sampling.cache_tokens={work.cache_tokens // 2}": is_cache,
         "--config.model.lora_rank=32": work.trains and not config.model.lora_rank,
     }
     return [flags for flags, helps in options.items() if helps] + [

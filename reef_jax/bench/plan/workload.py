@@ -28,6 +28,7 @@ from reef_jax.recipes import find_recipe
 from reef_jax.rollouts.rollout import needs_engine
 from reef_jax.sampling.cache import cache_spec
 from reef_jax.sampling.decode import programs_for
+from reef_jax.sampling.pages import PAGE
 from reef_jax.sampling.scheduler import Capacity, empty_sharing
 from reef_jax.sampling.slots import SlotTable
 
@@ -95,6 +96,8 @@ class Workload:
         cache = self.held["cache"] = cache_spec(policy.settings, capacity.cache)
         count, during = shards(policy.settings.mesh, "batch"), ("cache", "sampler's weights")
         self.slots, rows = count * capacity.slots, count * capacity.prefill_rows[1]
+
+        self.cache_tokens = count * capacity.cache.pages * PAGE
 
         def zeros(*shape: int) -> np.ndarray:
             return np.zeros(shape, np.int32)
