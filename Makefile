@@ -18,6 +18,7 @@ demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
 
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q reef_jax  # Many tests start a process, which would compile it anew.
 	$(BIN)/pytest -n 2 -m "not (parity or long or pods or extras or large)"
 
 lint: $(VENV)/.dev

@@ -19,7 +19,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not os.environ.get("REEF_REFERENCE_PYTHON"):  # Only the parity tests download a model.
     os.environ["HF_HUB_OFFLINE"] = "1"
     # Tiny models spend their time compiling. The parity tests keep XLA's defaults.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+        "--xla_cpu_parallel_codegen_split_count=1",
+    )
     os.environ["XLA_FLAGS"] += " --xla_gpu_deterministic_ops=true"  # For exact resumes on a GPU.
 
 import hypothesis
