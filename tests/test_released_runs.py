@@ -37,7 +37,10 @@ def assert_holds(got, expected, tolerance):
     for key, value in expected.items():
         is_rounded = isinstance(value, float)
         close = pytest.approx(value, rel=tolerance, abs=tolerance / 10) if is_rounded else value
-        assert got.get(key, "missing") == close, key
+        if key.endswith("/release") and tolerance > 1e-6:  # Its hash changes with any rounding.
+            assert got[key].partition("-")[0] == value.partition("-")[0]
+        else:
+            assert got.get(key, "missing") == close, key
 
 
 def add_commit(root):

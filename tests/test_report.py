@@ -1,5 +1,6 @@
 import json
 import shutil
+import statistics
 
 import pytest
 import tiny
@@ -27,7 +28,9 @@ def test_seeds_share_a_row_and_names_and_tasks_stay_text(seeds, cli, tmp_path):
     done = cli("report", *seeds, f"--out={tmp_path}/a.html", f"--picture={tmp_path}/a.png")
     after = " / ".join(f"{summary['eval_after']:.3f}" for summary in seeds.values())
     gain = 50 * sum(summary["eval_gain"] for summary in seeds.values())
-    assert f"| {after} | {gain:+.1f} [" in done.out, done.err
+    scores = [summary["eval_after"] for summary in seeds.values()]
+    spread = f"{statistics.mean(scores):.3f} ± {statistics.stdev(scores):.3f}"
+    assert f"| {after} | {spread} | {gain:+.1f} [" in done.out, done.err
     page = (tmp_path / "a.html").read_text()
     assert "<img src=x" not in page
     assert "$<b>" not in page

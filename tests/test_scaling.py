@@ -5,15 +5,14 @@ import statistics
 import subprocess
 import sys
 
-import jax
-import jax.numpy as jnp
 import pytest
 import tiny
 from test_records import NAME, release
 
+from reef_jax.bench.plan.workload import Workload
 from reef_jax.learning.batches import Packing, pack
 from reef_jax.learning.learner import TrainStep, make_optimizer, objective_for
-from reef_jax.sampling import decode
+from reef_jax.loop.models import configured_lora, open_model
 from reef_jax.store.records import Records, Status
 
 # Not getrusage, whose peak starts from that of the parent process.
@@ -48,20 +47,26 @@ def test_ten_times_the_length_takes_at_most_ten_times_the_workspace(opened, fold
     (model, weights), config = opened, tiny.config_for(folder)
     step = TrainStep(objective_for(config, model.policy), make_optimizer(config.optimizer), weights)
 
-    def workspaces(length):
+    def workspace(length):
         sample = tiny.sample(0, length // 2, length // 2)
         [batch] = pack([sample], Packing(1, 256, length), "seq_mean", norm=1)
-        programs = (
-            step.gradients.accumulate.lower(weights, weights, {}, batch),
-            jax.jit(decode.prefill, static_argnums=0).lower(
-                model.policy, weights, jnp.zeros((1, length), jnp.int32)
-            ),
-        )
-        return [program.compile().memory_analysis().temp_size_in_bytes for program in programs]
+        program = step.gradients.accumulate.lower(weights, weights, {}, batch)
+        return program.compile().memory_analysis().temp_size_in_bytes
 
-    short, long = workspaces(2048), workspaces(20_480)
-    print(f"Bytes for the update and prefill, at 2,048 tokens {short} and at 20,480 {long}")
-    assert all(longer <= 10.5 * shorter for shorter, longer in zip(short, long, strict=True))
+    short, long = workspace(2048), workspace(20_480)
+    print(f"Bytes for the update, at 2,048 tokens {short} and at 20,480 {long}")
+    assert long <= 10.5 * short
+
+
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_no_program_copies_the_pool_of_pages(folder, is_stacked):
+    own = {"model.scan_layers": is_stacked, "server.slots": 64, "server.context": 512}
+    config = tiny.recipe_config("serve", folder, own)
+    work = Workload(config, open_model(config, configured_lora(config)).policy)
+    one_layers_keys = 4 * work.held["cache"][0].keys.size // (1 + is_stacked)
+    for name in ("prefill", "cache", "decode"):
+        memory = work.phases[name].lower().compile().memory_analysis()
+        assert memory.temp_size_in_bytes < one_layers_keys, name
 
 
 @pytest.mark.long

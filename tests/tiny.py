@@ -219,13 +219,13 @@ def read_lines(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
+OF_SPEED = ("time/", "speed/", "compile/", "sampler/", "tokens/real_share")
+
+
 def metrics_of(workdir):
-    """Without the wall-clock figures, which no two runs share."""
+    """Without the figures of speed, which depend on the clock, the mesh and the memory settings."""
     lines = read_lines((Path(workdir) / "metrics.jsonl").read_text())
-    return [
-        {k: v for k, v in line.items() if not k.startswith(("time/", "speed/", "compile/"))}
-        for line in lines
-    ]
+    return [{k: v for k, v in line.items() if not k.startswith(OF_SPEED)} for line in lines]
 
 
 def flags(config):

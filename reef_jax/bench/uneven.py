@@ -1,6 +1,7 @@
 """Whole GRPO steps on replies of log-normal lengths, as those of real RL are."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -62,7 +63,11 @@ def time_steps(config: ConfigDict, *, steps: int, median: int, **choice: Any) ->
 
 def _described(subject: Subject, history: Sequence[Metrics]) -> dict[str, Any]:
     def mean(name: str) -> float:
-        return statistics.mean(metrics[name] for metrics in history)
+        return statistics.mean(metrics.get(name, 0) for metrics in history)
+
+    def while_decoding(name: str) -> float:
+        total = sum(each.get(name, 0) * each.get("sampler/decode_steps", 0) for each in history)
+        return total / (len(history) * mean("sampler/decode_steps") or math.nan)
 
     return subject.described() | {
         "max_staleness": subject.config.rollout.max_staleness,
@@ -72,10 +77,11 @@ def _described(subject: Subject, history: Sequence[Metrics]) -> dict[str, Any]:
         "update_seconds": mean("time/update"),
         "compile_seconds_in_timed_steps": mean("compile/seconds") * len(history),
         "trained_tokens_per_s": mean("tokens/trained") / mean("time/step"),
-        "slot_use": mean("sampler/slot_use"),
+        "slot_use": while_decoding("sampler/slot_use"),
         "real_token_share": mean("tokens/real_share"),
-        "held_tokens": mean("sampler/held_tokens"),
-        "pages_in_use_to_held": mean("sampler/cache_tokens") / mean("sampler/held_tokens"),
+        "held_tokens": while_decoding("sampler/held_tokens"),
+        "pages_in_use_to_held": while_decoding("sampler/cache_tokens")
+        / while_decoding("sampler/held_tokens"),
         "pool_tokens": max(subject.sampler.largest.values()) * PAGE,
         "preempted": mean("sampler/preempted"),
     }

@@ -161,7 +161,8 @@ def _plain_shape(groups: list[_Block], packing: Packing) -> RowShape:
     each = -(-sum(map(_tokens, groups)) // packing.rows)
     wanted = max(_largest(groups, packing), min(packing.ample_row_tokens, each))
     length = bucket(packing.min_row_tokens, per_doubling=4)
-    length = length if wanted <= length else bucket(wanted)
+    coarse = bucket(wanted, per_doubling=2 if wanted < SHORT_ROW else 4)
+    length = length if wanted <= length else coarse
     is_whole = length <= SHORT_ROW and all(len(group) == 1 for group in groups)
     return _with_span(length, length if is_whole else _longest(groups), packing)
 

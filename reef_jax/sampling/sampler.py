@@ -110,14 +110,16 @@ class Sampler:
         """Of the sampling since the last time that this was asked."""
         used = self.usage.copy()
         self.usage.clear()
-        if not all(used[name] for name in ("steps", "slots", "rows", "held")):
-            return {}
-        stale = (
-            {"staleness/max": used["oldest"], "staleness/mean": used["age"] / used["replies"]}
-            if used["ahead"]
-            else {}
-        )
+        stale: Metrics = {}
+        if used["ahead"]:
+            stale = {
+                "staleness/max": used["oldest"],
+                "staleness/mean": used["age"] / used["replies"],
+            }
+        if not all(used[name] for name in ("steps", "slots", "rows")):
+            return stale
         return stale | {
+            "sampler/decode_steps": used["steps"],
             "sampler/slot_use": used["tokens"] / used["slots"],
             "sampler/row_use": used["tokens"] / used["rows"],
             "sampler/cache_tokens": used["in_use"] / used["steps"],
