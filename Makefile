@@ -63,7 +63,7 @@ results: install  ## The demo over three seeds, its control, and the base with r
 	$(SWEEP) --out=runs/results --seeds=0,1,2 -- shuffled_control
 	$(BIN)/reef-jax eval --config=quickstart --config.sampling.max_new_tokens=256
 
-SEEDS ?= 0,1
+SEEDS ?= 0
 METHODS := $(SWEEP) --out=runs/methods --seeds=$(SEEDS)
 HINTS := --config.env=docs/examples/environment.py:Hints --config.rollout.max_turns=2 --config.steps=12 \
 	--config.eval.pass_reward=0.5 --config.loss.kl_coef=0 --config.loss.log_kl=false --config.server.context=256 --config.server.slots=32
