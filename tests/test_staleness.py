@@ -63,6 +63,7 @@ def test_staleness_is_refused_where_it_would_be_ignored(folder, tmp_path, other)
         reef_jax.run(tiny.config_for(folder, STALE | other), tmp_path)
 
 
+@pytest.mark.pods
 def test_uneven_replies_keep_the_slots_full_and_settle_on_a_few_shapes(folder, cli):
     own = {"rollout.prompts": 8, "rollout.group_size": 8, "sampling.slots": 16}
     own |= {"sampling.max_new_tokens": 384}
