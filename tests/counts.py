@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -22,10 +23,12 @@ def files_called():
 
     def traced(*arguments):
         sys.setprofile(note)
+        threading.setprofile(note)  # Rewards have a thread of their own.
         try:
             return take_step(*arguments)
         finally:
             sys.setprofile(None)
+            threading.setprofile(None)
 
     training.take_step = traced
     with tempfile.TemporaryDirectory() as home:
