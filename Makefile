@@ -31,7 +31,9 @@ parity: $(VENV)/.dev $(REFERENCE)/.installed  ## Log-probs against transformers 
 	REEF_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python $(BIN)/pytest -n 2 -m "parity and not large" -rP --show-capture=stdout
 
 models: $(VENV)/.dev $(REFERENCE)/.installed  ## OLMo-2-1B and SmolLM3-3B: parity, thinking, tools, training.
-	REEF_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python $(BIN)/pytest -m large -rP --show-capture=stdout
+	# Each test has a process of its own, since two such models do not fit in 24 GB.
+	$(BIN)/pytest -m large --collect-only -q | grep :: | \
+		REEF_REFERENCE_PYTHON=$(abspath $(REFERENCE))/bin/python xargs -n 1 $(BIN)/pytest -rP --show-capture=stdout
 
 olmo-gsm8k: install  ## OLMo-2-1B's published GSM8K figure.
 	mkdir -p runs

@@ -1,6 +1,8 @@
 """Float32 log-probs against transformers and PEFT, which run in an environment of their own."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -117,11 +119,11 @@ def model(request, reference, tmp_path):
 
 @pytest.fixture
 def sample(cli, tmp_path):
-    def run(*source):
+    def run(*source, command=lambda *arguments: cli(*arguments).out):
         (tmp_path / "chats").write_text("\n".join(json.dumps({"messages": c}) for c in CHATS))
         flags = [f"--temperature={TEMPERATURE}", "--min_new_tokens=24", "--max_new_tokens=24"]
         flags += ["--prompts", tmp_path / "chats", "--config.model.dtype=float32"]
-        rows = tiny.read_lines(cli("sample", *source, *flags).out)
+        rows = tiny.read_lines(command("sample", *source, *flags))
         return [row | {"messages": chat} for row, chat in zip(rows, CHATS, strict=True)]
 
     return run
@@ -168,6 +170,9 @@ def test_a_fully_trained_export_agrees_whether_tied_or_not(reference, model, sam
 @pytest.mark.large
 @pytest.mark.parametrize("name", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"])
 def test_a_real_model_held_in_bfloat16_agrees_in_float32(reference, sample, name):
-    rows = sample("--model", name, "--config.model.base_dtype=bfloat16")
+    def apart(*arguments):  # Its memory must be free before transformers loads its own copy.
+        return subprocess.check_output([sys.executable, "-m", "reef_jax", *arguments], text=True)
+
+    rows = sample("--model", name, "--config.model.base_dtype=bfloat16", command=apart)
     print(*(row["text"] for row in rows), sep="\n")
     assert largest_gap(reference, rows, model=name) < 10 * TOLERANCE
