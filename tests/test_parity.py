@@ -1,5 +1,6 @@
 """Float32 log-probs against transformers and PEFT, which run in an environment of their own."""
 
+import datetime
 import json
 import subprocess
 import sys
@@ -173,6 +174,7 @@ def test_a_real_model_held_in_bfloat16_agrees_in_float32(reference, sample, name
     def apart(*arguments):  # Its memory must be free before transformers loads its own copy.
         return subprocess.check_output([sys.executable, "-m", "reef_jax", *arguments], text=True)
 
-    rows = sample("--model", name, "--config.model.base_dtype=bfloat16", command=apart)
+    today = f"--config.data.date={datetime.date.today()}"  # In transformers, the template asks.
+    rows = sample("--model", name, "--config.model.base_dtype=bfloat16", today, command=apart)
     print(*(row["text"] for row in rows), sep="\n")
     assert largest_gap(reference, rows, model=name) < 10 * TOLERANCE
