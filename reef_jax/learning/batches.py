@@ -175,9 +175,9 @@ def _fit(groups: list[_Block], packing: Packing, shapes: list[RowShape]) -> RowS
         tokens = shape.length * (1 + shape.span / SPAN_THAT_DOUBLES_COST)
         return microbatches * (tokens + packing.ample_row_tokens / 4)
 
-    longest = _longest(groups)
+    longest, most = _longest(groups), max(_largest(groups, packing), packing.ample_row_tokens)
     lengths = [bucket(longest, smallest=packing.min_row_tokens, per_doubling=4)]
-    while lengths[-1] < max(_largest(groups, packing), packing.ample_row_tokens):
+    while lengths[-1] < most:
         lengths.append(bucket(lengths[-1] + 1, per_doubling=4 if lengths[-1] < SHORT_ROW else 8))
     fresh = [_with_span(length, longest, packing) for length in reversed(lengths)]
     known = [shape for shape in shapes if shape.span >= longest]

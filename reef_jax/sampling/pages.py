@@ -16,6 +16,10 @@ BLANK = 0  # This page stays zero.
 SMALLEST_REUSE = 8  # Copying a page for fewer tokens saves nothing.
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
 @dataclass(eq=False)
 class Page:
     number: int
@@ -68,7 +72,7 @@ class PagePool:
     def cost(self, match: Match, tokens: int) -> int:
         """The available pages that a sequence of so many tokens would take."""
         in_use = sum(page.users > 0 for page in match.pages[: match.tokens // PAGE])
-        return -(-tokens // PAGE) - in_use
+        return pages_for(tokens) - in_use
 
     def start(self, match: Match) -> list[Page]:
         """A new sequence's pages, which hold the match."""
@@ -84,7 +88,7 @@ class PagePool:
 
     def grow(self, pages: list[Page], tokens: int) -> bool:
         """Adds pages until they have room for so many tokens, or returns False and adds none."""
-        missing = -(-tokens // PAGE) - len(pages)
+        missing = pages_for(tokens) - len(pages)
         if missing > self.available:
             return False
         pages += [self._take() for _ in range(missing)]
@@ -92,7 +96,7 @@ class PagePool:
 
     def publish(self, label: object, pages: list[Page], tokens: list[int], start: int = 0) -> None:
         """The pages now hold these tokens, of which those before `start` were published earlier."""
-        for at in range(start // PAGE, -(-len(tokens) // PAGE)):
+        for at in range(start // PAGE, pages_for(len(tokens))):
             page = pages[at]
             page.tokens = tokens[at * PAGE : (at + 1) * PAGE]
             if not page.parent:

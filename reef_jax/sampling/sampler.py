@@ -14,7 +14,7 @@ from reef_jax.core.records import Completion, Metrics, Request
 from reef_jax.model.policy import Policy, Weights, in_compute_type
 from reef_jax.model.sharding import bucket, round_up, shards
 from reef_jax.sampling.cache import TABLE_MULTIPLE, CacheShape, page_bytes
-from reef_jax.sampling.pages import PAGE
+from reef_jax.sampling.pages import PAGE, pages_for
 from reef_jax.sampling.scheduler import Capacity, Generation, HeldWeights, Scheduler
 from reef_jax.sampling.slots import Decode, Reply
 
@@ -22,10 +22,6 @@ MOST_ALTERNATIVES = 20
 MEMORY_SHARE = 0.4  # Of a device, for the cache, unless sampling.cache_tokens says otherwise.
 SPARE_PAGES = 64  # So that longer prompts in a later batch need no new compile.
 NO_WEIGHTS = HeldWeights({})
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
 
 
 def default_cache_tokens(policy: Policy, device_bytes: int) -> int:
