@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from reef_jax import RunError, UserError
 from reef_jax.model.sharding import bucket
 from reef_jax.sampling.pages import PAGE
+from reef_jax.sampling.scheduler import Generation, HeldWeights
 from reef_jax.sampling.slots import Reply
 
 
@@ -211,6 +212,15 @@ def test_a_bucket_holds_its_size_with_bounded_waste(size, per_doubling):
     rounded = bucket(size, per_doubling=per_doubling)
     assert size <= rounded <= size * (1 + 1 / per_doubling)
     assert bucket(rounded, per_doubling=per_doubling) == rounded
+
+
+def test_a_request_that_would_overrun_the_cache_is_refused(opened):
+    sampler = changed(opened, cache_tokens=1)
+    scheduler = sampler.scheduler(sampler.for_conversations(context=96, prefill_tokens=32))
+    for prompt, new in ((66, 32), (65, 33)):
+        job = Generation(HeldWeights({}), Reply(tiny.request(tiny.ids(prompt), 0, new)))
+        with pytest.raises(UserError, match="does not fit"):
+            scheduler.submit(job)
 
 
 def test_a_request_past_the_models_context_is_refused(opened):
