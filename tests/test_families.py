@@ -167,10 +167,12 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(tmp_path
     folder, fetched = tiny.write_model(tmp_path / "hub", model_type="phi3", architectures=...), []
 
     def download(name, revision, allow_patterns):
+        assert revision == folder.name
         fetched.extend(allow_patterns)
         return folder
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, revision: folder / name)
     run = ["run", "--config=quickstart", "--config.model.name=a/b", f"--workdir={tmp_path}/run"]
     for command in (run, ["sample", "hi", "--model=a/b"]):
         done = cli(*command)

@@ -52,10 +52,14 @@ def find_model(
         return ModelFolder(path.resolve(), str(path.resolve()), None)
     if not HUB_ID.fullmatch(name):
         raise UserError(f"The model {name!r} is not a folder, nor a hub id such as owner/model.")
-    import huggingface_hub
+    import huggingface_hub.errors
 
     patterns = [*SETTINGS_FILES, *WEIGHT_FILES * weights, *also]
     try:
+        # The commit is that of the config, since a mirror may name a newer one than it holds.
+        with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):  # As in an adapter.
+            config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
+            revision = Path(config).parent.name
         folder = Path(
             huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
         )
