@@ -261,27 +261,39 @@ def _read(
     begins: Int[Array, "rows queries"],
     ends: Int[Array, "rows #queries"],
 ) -> Part:
-    """A few rows at a time, as far as the longest of them goes. So like lengths belong together."""
-    block, tile = cpu.read_tile(platform, len(queries))
+    """A few rows at a time, as far as the longest of them goes. So like lengths belong together.
+
+    When decoding, all rows go together as far as half of them reach, which takes fewer calls.
+    """
+    rows, (block, tile) = len(queries), cpu.read_tile(platform, len(queries))
     first = jnp.where(ends > begins, begins, NO_WINDOW).min(axis=1) // PAGE
     tiles = -(-(ends.max(axis=1) - first * PAGE).clip(0) // tile)
     inputs = queries, tables, begins, ends, jnp.where(tiles > 0, first, 0), tiles
-    if block == len(queries):
-        return _read_block(cache, tile, *inputs)
+    common: Any = 0
+    parts = _nothing(queries)
+    if block == rows:
+        return _read_block(cache, tile, common, parts, *inputs)
+    if queries.shape[2] <= cpu.FEW_QUERIES:
+        common = tiles[rows // 2]
+        parts = _read_block(cache, tile, 0, parts, *inputs[:-1], common)
 
     def add_block(index: Array, parts: Part) -> Part:
-        own = (jax.lax.dynamic_slice_in_dim(each, index * block, block) for each in inputs)
+        own = jax.tree.map(
+            lambda each: jax.lax.dynamic_slice_in_dim(each, index * block, block), (parts, *inputs)
+        )
         put = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
-        read = _read_block(cache, tile, *own)
+        read = _read_block(cache, tile, common, *own)
         return jax.tree.map(lambda whole, part: put(whole, part, index * block), parts, read)
 
-    blocks = jnp.max(jnp.arange(len(tiles)) // block + 1, where=tiles > 0, initial=0)
-    return jax.lax.fori_loop(0, blocks, add_block, _nothing(queries))
+    blocks = jnp.max(jnp.arange(rows) // block + 1, where=tiles > common, initial=0)
+    return jax.lax.fori_loop(0, blocks, add_block, parts)
 
 
 def _read_block(
     cache: LayerCache,
     tile: int,
+    start: Int[Array, ""] | int,
+    earlier: Part,
     queries: Array,
     tables: Array,
     begins: Array,
@@ -303,7 +315,7 @@ def _read_block(
         is_seen = (places >= begins[..., None]) & (places < ends[..., None])
         return _merge(so_far, softmax_attention(queries, keys, values, is_seen[:, None]))
 
-    return jax.lax.fori_loop(0, tiles.max(), add_tile, _nothing(queries))
+    return jax.lax.fori_loop(start, tiles.max(), add_tile, earlier)
 
 
 def _nothing(queries: Array) -> Part:
