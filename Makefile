@@ -12,7 +12,7 @@ GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 FROZEN := --config.optimizer.learning_rate=0
 
-.PHONY: demo test lint parity models olmo-gsm8k check-pods extras methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework harness two-loops scaling bench bench-uneven bench-serve install
+.PHONY: demo test lint parity models olmo-gsm8k check-pods extras methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework harness two-loops scaling bench bench-counts bench-even bench-peers bench-uneven bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -62,6 +62,7 @@ scaling: $(VENV)/.dev  ## Ten times the steps, the tasks, the records and the le
 
 results: install  ## The demo over three seeds, its control, and the base with room to finish.
 	$(SWEEP) --out=runs/results --seeds=0,1,2 -- quickstart
+	$(SWEEP) --out=runs/results --seeds=0,1,2 --suffix=_stale -- quickstart --config.rollout.max_staleness=2
 	$(SWEEP) --out=runs/results --seeds=0,1,2 -- shuffled_control
 	$(BIN)/reef-jax eval --config=quickstart --config.sampling.max_new_tokens=256
 
@@ -125,16 +126,24 @@ bench-serve: install  ## The server's tokens a second, for one client and for 16
 	$(BIN)/reef-jax bench --config=serve --config.sampling.max_new_tokens=96 --clients=16 \
 		--tasks="$(GSM8K)/train.jsonl"
 
-bench: bench-uneven install $(REFERENCE)/.installed $(TUNIX)/.installed $(LLAMA_CPP)/bin/llama-batched-bench  ## Side by side with the peers.
-	$(BIN)/python third_party/compare.py --tasks="$(GSM8K)/train.jsonl" \
-		--reference_python=$(REFERENCE)/bin/python --tunix_python=$(TUNIX)/bin/python \
+COMPARE = $(BIN)/python third_party/compare.py --tasks="$(GSM8K)/train.jsonl" --reference_python=$(REFERENCE)/bin/python
+ROUNDS ?= 1
+bench: bench-counts bench-uneven bench-even  ## The table of docs/performance.md.
+
+bench-counts: $(VENV)/.dev  ## Compiles, padding and cache memory, which do not depend on the machine.
+	$(BIN)/pytest tests/test_speed_counts.py -rP --show-capture=stdout
+
+bench-even: install $(REFERENCE)/.installed  ## Replies of one length, beside TRL.
+	$(COMPARE) --rounds=$(ROUNDS) --only reef_jax TRL "TRL, stock"
+
+bench-peers: install $(REFERENCE)/.installed $(TUNIX)/.installed $(LLAMA_CPP)/bin/llama-batched-bench  ## Beside Tunix, transformers and llama.cpp.
+	$(COMPARE) --rounds=$(ROUNDS) --skip TRL "TRL, stock" --tunix_python=$(TUNIX)/bin/python \
 		--llama_cpp=$(LLAMA_CPP)/bin/llama-batched-bench
 
 bench-uneven: install $(REFERENCE)/.installed  ## Log-normal lengths, beside the last release and TRL.
 	old=$$(mktemp -d) && trap 'rm -r $$old' EXIT && \
 		git archive 4107e5e reef_jax configs | tar -x -C $$old && mv $$old/configs $$old/reef_jax && \
-		$(BIN)/python third_party/compare.py --tasks="$(GSM8K)/train.jsonl" --release=$$old \
-			--reference_python=$(REFERENCE)/bin/python --rounds=1 --steps=3
+		$(COMPARE) --release=$$old --rounds=$(ROUNDS) --steps=2
 
 # It installs nothing, since the machine may have no network. TINY=1 tries it on a CPU.
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
