@@ -19,8 +19,8 @@ def get_config() -> ConfigDict:
     config = ConfigDict()
     config.seed = 0
     # grpo, sft, dpo, teach, distil, ttt_discover and guidance_ttt train under `run`, openclaw under
-    # `serve`, and sao under either; none only serves. reefine, skillclaw, gepa and meta_harness
-    # search over the harness, under either.
+    # `serve`, and sao under either; none only serves. reefine, skillclaw, gepa, meta_harness and
+    # ace search over the harness, under either.
     config.recipe = _plugin("grpo")
     config.experiment = ""  # homework or two_loops makes `run` carry out that experiment.
     config.steps = 100  # Raise it to extend a finished run.
@@ -179,7 +179,9 @@ def _add_serving(config: ConfigDict) -> None:
     server.host = "127.0.0.1"  # Any but a loopback address needs a token in $REEF_TOKEN.
     server.port = 8900  # 0 takes a free one.
     server.slots = 16  # Replies decoded at a time, and conversations kept in the cache.
-    server.context = 4096  # Tokens of a prompt and its reply, if the model has so many.
+    # Tokens of a prompt and its reply. 0, as in the configs that serve, follows the model and the
+    # memory. A run's is fixed, so that its results do not depend on the machine.
+    server.context = 4096
     server.prefill_tokens = 128  # Of a prompt, computed between two chunks of decoding.
     server.max_requests = 256  # Running and waiting together.
     server.max_body_bytes = 64 << 20
@@ -190,6 +192,8 @@ def _add_serving(config: ConfigDict) -> None:
     endpoint.url = ""  # An OpenAI-compatible server, in place of model.name. `serve` proxies it.
     endpoint.model = ""  # The name to ask it for. Empty passes on the client's.
     endpoint.key_variable = ""  # The environment variable that holds its key.
+    # A JSON object of more fields for each request. A null leaves that field out.
+    endpoint.extra_body = ""
     endpoint.timeout = 600.0  # Seconds of silence.
     endpoint.attempts = 4  # Of an agent's, a judge's or a student's call, if the fault may pass.
 
@@ -222,6 +226,7 @@ def _add_online_learning(config: ConfigDict) -> None:
     judge.url = ""  # An OpenAI-compatible server that votes and hints, in place of the base model.
     judge.model = ""
     judge.key_variable = ""
+    judge.extra_body = ""
 
     gate = config.gate = ConfigDict()  # It scores new weights or new files against the head.
     # always, net_win, mean, no_regression, floor, paired or sequential. auto is the recipe's own.
@@ -239,6 +244,7 @@ def _add_online_learning(config: ConfigDict) -> None:
     homework.student_url = ""  # An OpenAI-compatible server. Empty takes the scripted student.
     homework.student_model = ""
     homework.student_key_variable = ""
+    homework.student_extra_body = ""
 
 
 def _add_agent(config: ConfigDict) -> None:
@@ -256,6 +262,7 @@ def _add_agent(config: ConfigDict) -> None:
     # {prompt}, {root}, {url} and {model}, and the environment {key}.
     agent.command = ()
     agent.variables = ()
+    agent.folders = ()  # More that it may read in the sandbox, such as its interpreter's.
     agent.rules_file = "AGENTS.md"  # What that agent calls rules.md, under {root}.
 
     sandbox = config.sandbox = ConfigDict()  # The limits are for each command.
@@ -297,8 +304,11 @@ def _add_search(config: ConfigDict) -> None:
     proposer.model = ""  # A hub id or a folder; with a URL, the name to ask it for.
     proposer.url = ""
     proposer.key_variable = ""
+    proposer.extra_body = ""
     proposer.timeout = 600.0  # Seconds of silence from the URL.
-    proposer.format = "json"  # interview asks for one field at a time, which suits small models.
+    # schema holds the JSON to its schema, by constrained decoding. interview asks for one field at
+    # a time, which suits the smallest models.
+    proposer.format = "json"
     proposer.temperature = 0.7
     proposer.max_new_tokens = 8192
     proposer.max_calls = 0  # In a step. 0 is no limit.

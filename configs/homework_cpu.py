@@ -24,4 +24,5 @@ def get_config() -> ConfigDict:
     config.server.port = 0
     config.server.slots = 1
     config.server.context = 1024
+    config.online.max_tokens = 4096
     return config

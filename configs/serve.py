@@ -11,4 +11,5 @@ def get_config() -> ConfigDict:
     config = base.get_config()
     config.recipe = "none"
     config.sampling.max_new_tokens = 512
+    config.server.context = 0
     return config

@@ -16,6 +16,7 @@ def get_config() -> ConfigDict:
     config.sampling.top_p = 0.95
     config.sampling.top_k = 20
     config.online.batch_size = 4
+    config.online.max_tokens = 32_768  # A coding agent opens with 8,000 to 13,000.
     # With small batches, most users answer a reply only after the next update.
     config.online.max_staleness = 4
     config.loss.tis_cap = 2.0

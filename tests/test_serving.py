@@ -94,6 +94,66 @@ def test_anthropic_gets_the_same_as_blocks(messages):
     assert messages.create(**ask, max_tokens=7).stop_reason == "max_tokens"
 
 
+def test_responses_gets_the_same_as_items_and_continues_by_id_or_by_input(client, cli):
+    tools = [{"type": "function", "name": "weather", "parameters": SCHEMA}, {"type": "web_search"}]
+    ask = {"model": "any", "input": "Weather?", "tools": tools, "max_output_tokens": 32_000}
+    with openai.OpenAI(base_url=f"{client.url}/v1", api_key="unused", max_retries=0) as sdk:
+        with sdk.responses.stream(**ask) as stream:
+            pieces = [e.delta for e in stream if e.type == "response.output_text.delta"]
+            streamed = stream.get_final_response()
+        for reply in (streamed, sdk.responses.create(**ask, instructions="Hi")):
+            thought, _, call = reply.output
+            assert (thought.summary[0].text, reply.output_text) == ("Mull it over", SAID)
+            assert (call.name, call.arguments, reply.status) == (
+                "weather",
+                '{"city": "Oslo"}',
+                "completed",
+            )
+        assert len(pieces) > 1 and "".join(pieces) == SAID
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "dry"}
+        later = [
+            sdk.responses.create(**ask | {"input": [result]}, previous_response_id=reply.id),
+            sdk.responses.create(**ask | {"input": [user("Weather?"), *reply.output, result]}),
+        ]
+        with pytest.raises(openai.NotFoundError, match="previous_response_id"):
+            sdk.responses.create(**ask, previous_response_id="resp_none")
+        assert sdk.responses.create(**ask | {"max_output_tokens": 7}).status == "incomplete"
+    by_id, by_input = (
+        json.loads(cli("records", client.run.path, each.id.removeprefix("resp_"), "--content").out)
+        for each in later
+    )
+    assert by_id["request"] == by_input["request"] and by_id["training"]["token_ids"]
+    assert [turn["role"] for turn in by_id["request"]["messages"]] == ["user", "assistant", "tool"]
+
+
+def test_a_custom_tool_is_called_with_free_text(client):
+    body = {"input": "?", "tools": [{"type": "custom", "name": "weather"}], "max_output_tokens": 40}
+    call = client.post("/v1/responses", json=body).json()["output"][-1]
+    assert (call["type"], call["input"]) == ("custom_tool_call", '{"city": "Oslo"}')
+
+
+def test_a_long_prompt_is_refused_in_the_words_that_each_client_knows(client):
+    def refusal(path, length):
+        return client.post(path, json=ASK | {"messages": [user("x" * length)]}).json().get("error")
+
+    # The template adds 6 tokens, and a reply gets at least a 32nd of the context.
+    assert refusal(CHAT, 479) is None
+    assert refusal(CHAT, 480)["code"] == "context_length_exceeded"
+    assert refusal("/v1/messages", 600)["message"].startswith(
+        "prompt is too long: 606 tokens > 485"
+    )
+    last = json.loads(client.events("/v1/responses", input="x" * 600)[-1])
+    assert (last["type"], last["response"]["error"]["code"]) == (
+        "response.failed",
+        "context_length_exceeded",
+    )
+
+
+def test_an_unknown_route_names_those_that_exist(client):
+    response = client.post("/v1/embeddings", json={})
+    assert response.status_code == 404 and "/v1/responses" in response.json()["error"]["message"]
+
+
 def test_reefs_client_runs_its_loop(client, tmp_path):
     reef, scenario = ReefClient(client.url), "a/b c"
     body, receipt = reef.inference_with_record(scenario, CHAT, ASK)
@@ -174,16 +234,23 @@ def nested(depth):
         ({"messages": [user("\ud800")]}, "not valid JSON"),
         ({"messages": [user("x" * 600)]}, "context_length_exceeded"),
         ({"messages": [user("x" * 3_000_000)]}, "context_length_exceeded"),
-        ({"max_tokens": 10**30}, "context_length_exceeded"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
-        ({"n": 2}, "n:"),
+        ({"n": 129}, "n:"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "finite"),
         ({"stop": [""]}, "stop"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"tool_choice": "required", "tools": TOOLS}, "tool_choice"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"frequency_penalty": 2.5}, "frequency_penalty"),
+        ({"min_p": 0.5}, "min_p"),
+        ({"logit_bias": {"999": 1}}, "no token 999"),
+        ({"logit_bias": {"-1": 1}}, "logit_bias"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tool_choice": {"function": {"name": "f"}}, "tools": TOOLS}, "not among the tools"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},
+            "cannot be enforced",
+        ),
+        ({"response_format": {"type": "json_object"}, "min_tokens": 9}, "min_tokens"),
         ({"tools": [{"type": "function"}]}, "tools.0.function"),
         ({"metadata": nested(64)}, "64 levels"),
     ],
@@ -222,10 +289,11 @@ def test_a_bad_body_gets_an_error_in_anthropics_shape(client, body, status):
     "change",
     [
         {"temperature": 1e-40, "top_p": 0, "top_k": 10**30, "seed": -(10**30), "stream": "yes"},
+        {"max_tokens": 10**30},
         {"frequency_penalty": 0.0, "logit_bias": {}, "user": "u", "n": 1, "metadata": nested(63)},
         {"store": '\\"' + "," * 2_000_000, "tools": None, "stop": None, "top_k": -1},
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_extreme_and_harmless_settings_are_served(client, change):
     assert client.post(CHAT, json=ASK | change).json()["choices"][0]["finish_reason"] == "stop"

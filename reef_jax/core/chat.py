@@ -5,6 +5,7 @@ import datetime
 import functools
 import hashlib
 import inspect
+import itertools
 import json
 import logging
 import os
@@ -20,6 +21,7 @@ from ml_collections import ConfigDict
 
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import ContextError, UserError
+from reef_jax.core.grammars import Grammars
 from reef_jax.core.records import Message, Prompt, Task, with_system_prompt
 from reef_jax.core.reply_format import (
     CALL_END,
@@ -102,16 +104,13 @@ class Chat:
         tools: Sequence[Json] = (),
         options: Mapping[str, Any] | None = None,
         *,
+        prefill: str = "",
         max_tokens: int | None = None,
     ) -> tuple[int, ...]:
         """The prompt for the assistant's next turn. Special-token text in the input stays text."""
         literals: list[str] = []
 
-        def check_length(tokens: int, prefix: str = "") -> None:
-            if max_tokens is not None and tokens > max_tokens:
-                raise ContextError(
-                    f"The prompt has {prefix}{tokens} tokens, and there is room for {max_tokens}."
-                )
+        check_length = functools.partial(_check_length, max_tokens)
 
         def escape(match: re.Match[str]) -> str:
             literals.append(match.group())
@@ -127,7 +126,7 @@ class Chat:
 
         # Megabytes of text take many seconds to tokenize, and their size alone rules them out.
         visible = sum(len(turn["content"]) for turn in messages if turn["role"] != "assistant")
-        check_length(visible // self._longest_token, "at least ")
+        check_length((visible + len(prefill)) // self._longest_token, "at least ")
         text = self._render(*escaped([*self._for_template(messages, tools), options or {}]))
         check_length(len(text) // self._longest_token, "at least ")
         ids: list[int] = []
@@ -139,14 +138,23 @@ class Chat:
                 add_start = index == 0 and not self._template
                 ids += self._encoder.encode(piece, add_special_tokens=add_start).ids
             check_length(len(ids), "at least " * bool(literals))
+        ids += self.encode_reply(ids, prefill, "")[:-1] if prefill else ()
+        check_length(len(ids))
         return tuple(ids)
 
+    def encode_whole(self, text: str, max_tokens: int) -> tuple[int, ...]:
+        """A prompt that the client has laid out itself, so its special tokens count as such."""
+        _check_length(max_tokens, len(text) // self._longest_token, "at least ")
+        return tuple(self._encoder.encode(text).ids)
+
     def _for_template(self, messages: Sequence[Message], tools: Sequence[Json]) -> list[Any]:
+        if any(turn["role"] == "system" for turn in messages[1:]) and not self._shows("system"):
+            messages = _with_one_system_message(messages)
         has_tools = tools or any(t["role"] == "tool" or t.get("tool_calls") for t in messages)
         if has_tools and not self._lists_tools:
             messages, tools = as_plain_chat(messages, tools), ()
         elif has_tools and "tool_calls" not in self._template:  # It would drop earlier calls.
-            messages = calls_as_text(messages, keep_results=self._shows_results)
+            messages = calls_as_text(messages, keep_results=self._shows("tool"))
         elif MISTRAL_CALLS in self._template:
             messages = list(map(_with_short_ids, messages))
         if "must alternate" in self._template:
@@ -165,9 +173,9 @@ class Chat:
         except UserError:  # Then it says why to each request.
             return "tool_calls" in self._template
 
-    @functools.cached_property
-    def _shows_results(self) -> bool:
-        turns = {"user": "?", "assistant": "!", "tool": "sought"}.items()
+    def _shows(self, role: str) -> bool:
+        """Whether the template writes a message of this role in the middle of a conversation."""
+        turns = {"user": "?", "assistant": "!", role: "sought"}.items()
         try:
             return "sought" in self._render([{"role": r, "content": c} for r, c in turns], [], {})
         except UserError:
@@ -218,6 +226,11 @@ class Chat:
         shown = [t for t in token_ids if t not in hidden or any(hidden[t] in s for s in stop)]
         return self._encoder.decode(shown, skip_special_tokens=False)
 
+    @functools.cached_property
+    def grammars(self) -> Grammars:
+        own_calls = self._template if self._lists_tools else CALL_START
+        return Grammars(self._encoder, self.end_ids, own_calls, REASONING_START in self._template)
+
     def has_tokens_of(self, other: "Chat") -> bool:
         return self._encoder.get_vocab() == other._encoder.get_vocab()
 
@@ -234,6 +247,22 @@ class Chat:
         """Whether the template leaves the reply inside a reasoning block."""
         ending = self._encoder.decode(list(prompt_ids[-16:]), skip_special_tokens=False)
         return ending.rstrip().endswith(REASONING_START)
+
+
+def _check_length(most: int | None, tokens: int, prefix: str = "") -> None:
+    if most is not None and tokens > most:
+        message = f"The prompt has {prefix}{tokens} tokens, and there is room for {most}."
+        raise ContextError(message, tokens)
+
+
+def _with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """Those at the start are joined, and later ones become the user's."""
+    first = list(itertools.takewhile(lambda turn: turn["role"] == "system", messages))
+    rest = [
+        {**turn, "role": "user"} if turn["role"] == "system" else turn
+        for turn in messages[len(first) :]
+    ]
+    return with_system_prompt(rest, "\n\n".join(turn["content"] for turn in first))
 
 
 def _dated(template: Any, date: str) -> Any:

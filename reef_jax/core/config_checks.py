@@ -17,7 +17,7 @@ TOOLS = (*FILE_TOOLS, "shell", "python", "read_skill", "check_answer", "run_test
 FILE_KINDS = ("rules", "skill", "skill file", "command", "config", "code", "loop")
 CHOICES = {
     "search.trigger": ("auto", "manual", "hybrid"),
-    "proposer.format": ("json", "interview"),
+    "proposer.format": ("json", "schema", "interview"),
     "agent.tool_format": ("native", "text"),
     "sandbox.isolation": ("bubblewrap", "none"),
     "experiment": ("", "homework", "two_loops"),
@@ -68,7 +68,6 @@ POSITIVE = (
     "eval.samples",
     "checkpoint.keep",
     "server.slots",
-    "server.context",
     "server.prefill_tokens",
     "server.max_requests",
     "server.max_body_bytes",

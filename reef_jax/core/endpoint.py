@@ -14,6 +14,7 @@ import numpy as np
 from reef_jax.core.records import Message, Sample, Sampled
 
 Json = dict[str, Any]
+PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,23 @@ class ChatRequest:
     model: str = ""  # For a URL that was not given one.
     original: Json | None = None  # A client's OpenAI body, which a URL gets untouched.
     extras: Sequence[str] = ()  # What only `original` says. The local engine refuses these.
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    required_tools: Sequence[str] = ()  # The reply must be a call of one of these.
+    json_schema: Json | None = None  # Or else the answer must fit this.
+    prefill: str = ""  # The reply's first words, which are not sent back.
+    prompt: str | Sequence[int] | None = None  # In place of messages: continued as it is.
+    echo: bool = False  # Of such a prompt, the log-probs are wanted too.
+    may_shorten: bool = False  # Lower `max_tokens` to what fits, instead of refusing.
+
+    def steering(self) -> Json:
+        """Those of the fields that push the reply somewhere, which are set."""
+        unset = ChatRequest(())
+        names = (*PENALTIES, "logit_bias", "required_tools", "json_schema", "prefill")
+        given = {name: getattr(self, name) for name in names}
+        return {name: value for name, value in given.items() if value != getattr(unset, name)}
 
 
 @dataclass(frozen=True)
@@ -62,6 +80,8 @@ class ChatReply:
     receipt: str | None = None  # These two come from a URL that speaks the reef protocol.
     release: str | None = None
     written: str | None = None  # The text as it was sampled, if there is a local model.
+    prompt_text: str = ""  # These two are for a request's plain `prompt`.
+    prompt_logprobs: Sequence[Json] = ()
 
     @property
     def response(self) -> str:

@@ -30,6 +30,13 @@ class LimitError(UserError):
 class ContextError(UserError):
     """A prompt and its reply do not fit in the context. Nothing is ever cut to make them."""
 
+    def __init__(self, message: str, tokens: int = 0) -> None:
+        super().__init__(message)
+        self.tokens = tokens  # Of the prompt, at least.
+
+
+TOO_LONG = "prompt is too long"  # On these words, agents compact their history and try again.
+
 
 class CredentialError(UserError):
     """A harness holds a key. The message names the place, and never the value."""

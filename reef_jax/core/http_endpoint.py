@@ -5,21 +5,34 @@ import functools
 import ipaddress
 import itertools
 import json
+import logging
 import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 import httpx
 from ml_collections import ConfigDict
 
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json, settle
-from reef_jax.core.errors import EndpointError, UserError
+from reef_jax.core.errors import EndpointError, UserError, is_about_context
+from reef_jax.core.reply_format import REASONING_END, REASONING_START, ReplyFormat
+
+logger = logging.getLogger(__name__)
 
 RECEIPT_HEADER, RELEASE_HEADER = "x-reef-agent-record-id", "x-reef-release-id"
 PATH = "/chat/completions"
+# Providers differ in which of these they take, and say so only by refusing one.
+OPTIONAL = (
+    *("temperature", "top_p", "top_k", "min_tokens", "seed", "stop"),
+    *("chat_template_kwargs", "stream_options", "reasoning_content"),
+)
+REFUSAL = re.compile(
+    r"unsupported|not support|unknown|unrecognized|unexpected|not permitted|not allowed",
+    re.IGNORECASE,
+)
 
 
 def read_key(variable: str) -> str:
@@ -28,6 +41,15 @@ def read_key(variable: str) -> str:
     if variable and not (key and key.isascii() and key.isprintable()):
         raise UserError(f"The environment variable {variable} must hold the endpoint's key.")
     return key
+
+
+def read_extra_body(text: str) -> Json:
+    try:
+        if isinstance(fields := json.loads(text or "{}"), dict):
+            return fields
+    except ValueError as error:
+        raise UserError(f"extra_body={text!r:.200} is not JSON: {error}.") from error
+    raise UserError(f'extra_body={text!r:.200} must be a JSON object, such as {{"seed": null}}.')
 
 
 def is_loopback(host: str | None) -> bool:
@@ -46,10 +68,13 @@ class HttpEndpoint:
         key: str = "",
         timeout: float | None = 600.0,
         attempts: int = 1,
+        extra_body: str = "",
     ) -> None:
         import openai  # Late, since it takes most of a second.
 
         self._url, self._model, self._key = _root_url(url), model, key
+        self._extra, self._refused = read_extra_body(extra_body), frozenset[str]()
+        self._learning = threading.Lock()
         # The client would otherwise send the environment's OpenAI account to any URL.
         custom = re.findall(r"(?m)^\s*([^:\s]+)", os.environ.get("OPENAI_CUSTOM_HEADERS", ""))
         unsent = (*custom, "OpenAI-Organization", "OpenAI-Project", "Authorization")
@@ -70,16 +95,14 @@ class HttpEndpoint:
     @classmethod
     def from_config(cls, section: ConfigDict, *, attempts: int = 1) -> "HttpEndpoint":
         """From the keys that `endpoint` and `judge` have in common."""
-        key, timeout = read_key(section.key_variable), section.timeout
-        return cls(section.url, model=section.model, key=key, timeout=timeout, attempts=attempts)
+        own = {name: section[name] for name in ("model", "timeout", "extra_body")}
+        return cls(section.url, key=read_key(section.key_variable), attempts=attempts, **own)
 
     def submit(
         self, request: ChatRequest, on_delta: Callable[[Delta], None] | None = None
     ) -> Future[ChatReply]:
         future: Future[ChatReply] = Future()
-        body = request.original or _body(request, is_streamed=on_delta is not None)
-        body = body | ({"model": self._model} if self._model else {})
-        call = functools.partial(self._call, body, on_delta, future.cancelled)
+        call = functools.partial(self._ask, request, on_delta, future.cancelled)
         threading.Thread(target=settle, args=(future, call), daemon=True).start()
         return future
 
@@ -87,15 +110,54 @@ class HttpEndpoint:
         """The protocol has no call for it, so this costs a completion of one token."""
         return self.submit(dataclasses.replace(request, max_tokens=1)).result().prompt_tokens
 
+    def _ask(
+        self,
+        request: ChatRequest,
+        on_delta: Callable[[Delta], None] | None,
+        is_cancelled: Callable[[], bool],
+    ) -> ChatReply:
+        """A client's own body is never changed to suit the provider: that client hears why not."""
+        while True:
+            own = _body(request, refused := self._refused, is_streamed=on_delta is not None)
+            body = (request.original or own) | ({"model": self._model} if self._model else {})
+            body = {
+                k: v for k, v in (body | self._extra).items() if self._extra.get(k, k) is not None
+            }
+            try:
+                reply = self._call(body, request, on_delta, is_cancelled)
+            except EndpointError as error:
+                if request.original or not (fields := _refused(error, body) - {*self._extra}):
+                    raise
+                self._go_without(fields)
+                continue
+            stops = request.stop if "stop" in refused and not request.original else None
+            ends = [at for stop in stops or () if (at := reply.text.find(stop)) >= 0]
+            cut: Json = {"text": reply.text[: min(ends)], "finish_reason": "stop"} if ends else {}
+            return dataclasses.replace(reply, **cut)
+
+    def _go_without(self, fields: set[str]) -> None:
+        with self._learning:
+            for name in sorted(fields - self._refused - {"max_tokens"}):
+                logger.warning("%s refuses %s, so its calls go without.", self._url.host, name)
+            self._refused |= fields
+
     def _call(
-        self, body: Json, on_delta: Callable[[Delta], None] | None, is_cancelled: Callable[[], bool]
+        self,
+        body: Json,
+        request: ChatRequest,
+        on_delta: Callable[[Delta], None] | None,
+        is_cancelled: Callable[[], bool],
     ) -> ChatReply:
         import openai
 
-        host = self._url.netloc.decode()
-        post: Any = self._client.chat.completions.with_raw_response
+        host, client = self._url.netloc.decode(), cast(Any, self._client)
         try:
-            response = post.create(
+            if request.prompt is not None:
+                options = {"headers": self._headers}
+                plain = client.post("/completions", body=body, cast_to=object, options=options)
+                parsed = json.loads(plain) if isinstance(plain, str) else plain
+                return dataclasses.replace(_reply(parsed, {}), prompt_text=str(request.prompt))
+            response = client.chat.completions.with_raw_response.create(
                 messages=[],
                 model=openai.omit,
                 stream=bool(on_delta) or openai.omit,
@@ -137,24 +199,51 @@ def _root_url(url: str) -> httpx.URL:
     return parsed.copy_with(path=parsed.path.rstrip("/").removesuffix(PATH) or "/v1")
 
 
-def _body(request: ChatRequest, *, is_streamed: bool) -> Json:
-    names = ("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "seed", "top_logprobs")
-    optional = {name: getattr(request, name) for name in names} | {
+def _body(request: ChatRequest, refused: frozenset[str], *, is_streamed: bool) -> Json:
+    names = ("min_tokens", "temperature", "top_p", "top_k", "seed", "top_logprobs")
+    fields: Json = {name: getattr(request, name) for name in names} | {
+        "max_completion_tokens" if "max_tokens" in refused else "max_tokens": request.max_tokens,
         "model": request.model or "default",
         "stop": list(request.stop or ()) or None,
         "tools": list(request.tools) or None,
         "logprobs": request.top_logprobs is not None or None,
         "chat_template_kwargs": dict(request.template_options) or None,
+        **request.steering(),
     }
+    messages = [{k: v for k, v in turn.items() if k not in refused} for turn in request.messages]
+    if required := fields.pop("required_tools", None):
+        fields["tools"] = [tool for tool in request.tools if tool["function"]["name"] in required]
+        fields["tool_choice"] = "required"
+    if (schema := fields.pop("json_schema", None)) is not None:
+        named = {"name": "reply", "schema": schema}
+        fields["response_format"] = {"type": "json_schema", "json_schema": named}
+    if prefill := fields.pop("prefill", None):  # As vLLM and SGLang take it.
+        messages.append({"role": "assistant", "content": prefill})
+        fields |= {"continue_final_message": True, "add_generation_prompt": False}
     if is_streamed:
-        optional |= {"stream": True, "stream_options": {"include_usage": True}}
-    present = {name: value for name, value in optional.items() if value is not None}
-    return {"messages": list(request.messages), **present}
+        fields |= {"stream": True, "stream_options": {"include_usage": True}}
+    present = {k: v for k, v in fields.items() if v is not None and k not in refused}
+    return {"messages": messages, **present}
+
+
+def _refused(error: EndpointError, body: Json) -> set[str]:
+    """The fields of this body that the provider says it does not take."""
+    if error.status not in (400, 422) or is_about_context(error) or not REFUSAL.search(str(error)):
+        return set()
+    words, sent = set(re.findall(r"\w+", str(error))), set(body).union(*body["messages"])
+    return words & sent & {*OPTIONAL, *["max_tokens"] * ("max_completion_tokens" in words)}
 
 
 def _assemble(chunks: Iterator[Json], on_delta: Callable[[Delta], None]) -> Json:
     """The body that the same call would have had without streaming."""
-    deltas: list[Delta] = []
+    content = reasoning = ""
+    sent = "", ""
+
+    def send(thought: str, text: str, chunk: Json) -> None:
+        nonlocal sent
+        on_delta(Delta(text[len(sent[1]) :], thought[len(sent[0]) :], original=chunk))
+        sent = thought, text
+
     calls: dict[int, Json] = {}
     usage = finish_reason = None
     for chunk in chunks:
@@ -168,15 +257,13 @@ def _assemble(chunks: Iterator[Json], on_delta: Callable[[Delta], None]) -> Json
                 call["function"][name] += (part.get("function") or {}).get(name) or ""
         usage = chunk.get("usage") or usage
         finish_reason = choice.get("finish_reason") or finish_reason
-        deltas.append(Delta(change.get("content") or "", _reasoning(change), original=chunk))
-        on_delta(deltas[-1])
+        content, reasoning = content + (change.get("content") or ""), reasoning + _reasoning(change)
+        send(*((reasoning, content) if reasoning else ReplyFormat().so_far(content)), chunk)
     if finish_reason is None:
         raise EndpointError("The stream ended before its last event.")
-    message = {
-        "content": "".join(delta.text for delta in deltas),
-        "reasoning_content": "".join(delta.reasoning for delta in deltas),
-        "tool_calls": list(calls.values()),
-    }
+    if (whole := (reasoning, content) if reasoning else ReplyFormat().whole(content)[:2]) != sent:
+        send(*whole, {})
+    message = {"reasoning_content": whole[0], "content": whole[1], "tool_calls": [*calls.values()]}
     return {"choices": [{"message": message, "finish_reason": finish_reason}], "usage": usage}
 
 
@@ -186,10 +273,14 @@ def _reasoning(message: Any) -> str:
 
 def _reply(body: Json, headers: Mapping[str, str]) -> ChatReply:
     choice, usage = body["choices"][0], body.get("usage") or {}
-    message = choice["message"]
+    message = {} if "text" in choice and "message" not in choice else choice["message"]
+    reasoning, text = _reasoning(message), message.get("content") or choice.get("text") or ""
+    if message and not reasoning:  # A server without a reasoning parser leaves it in the text.
+        is_opened_by_prompt = REASONING_END in text and REASONING_START not in text
+        reasoning, text, _ = ReplyFormat(is_opened_by_prompt).whole(text)
     return ChatReply(
-        text=message.get("content") or "",
-        reasoning=_reasoning(message),
+        text=text,
+        reasoning=reasoning,
         tool_calls=message.get("tool_calls") or (),
         finish_reason=choice.get("finish_reason") or "stop",
         prompt_tokens=usage.get("prompt_tokens", 0),

@@ -87,6 +87,17 @@ class SamplingSettings:
     top_p: float = 1.0
     stop: tuple[str, ...] = ()
     alternatives: int = 0  # How many of the likeliest tokens to record at each position.
+    # Only the engine takes the rest.
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    grammar: str = ""  # In llguidance's Lark.
+
+    @property
+    def is_steered(self) -> bool:
+        has_penalty = self.frequency_penalty or self.presence_penalty
+        return bool(has_penalty or self.repetition_penalty != 1 or self.logit_bias or self.grammar)
 
 
 @dataclass(frozen=True)
@@ -103,7 +114,7 @@ class Completion:
     """`token_ids` include the end token or the stop string that ended it; `text` does not.
 
     `logprobs` are at the sampling temperature (1 if greedy), over the tokenizer's whole
-    vocabulary: top-k, top-p and `min_new_tokens` change the draw but not the record.
+    vocabulary: the other settings change the draw but not the record.
     """
 
     token_ids: tuple[int, ...]

@@ -192,6 +192,7 @@ class ReplyFormat:
     opens_reasoning: bool = False  # The prompt ended inside a reasoning block.
     tools: Sequence[Json] = ()
     stop: Sequence[str] = ()
+    is_plain: bool = False  # All of it is the answer, whatever tags it holds.
 
     def whole(self, text: str) -> tuple[str, str, list[Json]]:
         """Reasoning that was cut off stays reasoning, and leaves the answer empty."""
@@ -203,7 +204,7 @@ class ReplyFormat:
         """The reasoning and the answer that no later token can change."""
         # A character whose bytes are still coming decodes as U+FFFD.
         text = _without_start_of(self.stop, text.rstrip("\ufffd"))
-        if REASONING_START.startswith(text.lstrip()):
+        if REASONING_START.startswith(text.lstrip()) and not self.is_plain:
             return "", ""
         reasoning, answer = self._split(text)
         if self.tools:
@@ -213,7 +214,8 @@ class ReplyFormat:
         return _without_start_of([REASONING_END], reasoning).strip(), answer
 
     def _split(self, text: str) -> tuple[str, str]:
-        if not (self.opens_reasoning or text.lstrip().startswith(REASONING_START)):
+        has_reasoning = self.opens_reasoning or text.lstrip().startswith(REASONING_START)
+        if self.is_plain or not has_reasoning:
             return "", text
         reasoning, _, answer = text.lstrip().removeprefix(REASONING_START).partition(REASONING_END)
         return reasoning, answer.lstrip()

@@ -22,6 +22,7 @@ from reef_jax.core.errors import UserError
 from reef_jax.core.records import Prompt, Task, sampling_settings
 from reef_jax.core.releases import BaseModel, Lora
 from reef_jax.learning.learner import Learner
+from reef_jax.learning.scorer import LocalScorer
 from reef_jax.model import weights as model_weights
 from reef_jax.model.architecture import Architecture, read_architecture
 from reef_jax.model.decoder import DecoderSettings
@@ -60,7 +61,7 @@ class Model:
 
     @property
     def served_context(self) -> int:
-        return min(self.config.server.context, self.policy.settings.architecture.context)
+        return self.sampler.served_context(self.config.server.context)
 
     def identity(self) -> BaseModel:
         specs = self.policy.without_adapter().tensors.values()
@@ -226,12 +227,15 @@ def start_engine(model: Model, weights: Weights, stack: contextlib.ExitStack) ->
     """The endpoint for these weights. Its engine runs until `stack` is closed."""
     server, context = model.config.server, model.served_context
     sampler = dataclasses.replace(model.sampler, max_slots=server.slots)
-    capacity = sampler.for_conversations(context=context, prefill_tokens=server.prefill_tokens)
-    held = HeldWeights(in_compute_type(model.policy, weights), "first")
-    engine = stack.enter_context(contextlib.closing(Engine(sampler.scheduler(capacity), held)))
-    return LocalEndpoint(
-        engine, model.policy, model.chat, sampling_settings(model.config.sampling), context, held
+    capacity = sampler.for_conversations(
+        context=server.context and context, prefill_tokens=server.prefill_tokens
     )
+    held = HeldWeights(in_compute_type(model.policy, weights), "first")
+    scheduler = sampler.scheduler(capacity, model.chat.grammars.matcher)
+    engine = stack.enter_context(contextlib.closing(Engine(scheduler, held)))
+    scorer = functools.partial(LocalScorer, model.config.train, model.policy, issue=engine.issue)
+    defaults = sampling_settings(model.config.sampling)
+    return LocalEndpoint(engine, model.policy, model.chat, defaults, context, held, scorer)
 
 
 def open_judge(config: ConfigDict, stack: contextlib.ExitStack) -> LocalEndpoint:

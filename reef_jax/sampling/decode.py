@@ -28,6 +28,14 @@ from reef_jax.sampling.cache import (
 Logits = Float[Array, "rows vocabulary"]
 
 
+class Steer(NamedTuple):
+    bias: Logits
+    repetition: Logits  # It divides a positive logit, and multiplies a negative one.
+
+    def apply(self, logits: Logits) -> Logits:
+        return jnp.where(logits > 0, logits / self.repetition, logits * self.repetition) + self.bias
+
+
 def draw(
     logits: Logits,
     keys: Key[Array, "rows"],
@@ -35,11 +43,13 @@ def draw(
     top_k: Int[Array, "rows"],
     top_p: Float[Array, "rows"],
     banned: Array,
+    steer: Steer | None = None,
 ) -> tuple[Int[Array, "rows"], Float[Array, "rows"]]:
-    """The tokens, and their log-probs before any token was banned or cut off."""
+    """The tokens, and their log-probs before any token was steered, banned or cut off."""
     greedy = temperature == 0
-    scaled = logits / jnp.where(greedy, 1.0, temperature)[:, None]
-    allowed = jnp.where(banned, -jnp.inf, scaled)
+    divisor = jnp.where(greedy, 1.0, temperature)[:, None]
+    scaled = logits / divisor
+    allowed = jnp.where(banned, -jnp.inf, steer.apply(logits) / divisor if steer else scaled)
     allowed = jax.lax.cond(
         jnp.any(~greedy & ((top_k > 0) | (top_p < 1))),
         lambda: truncate(allowed, top_k, top_p),
@@ -155,6 +165,7 @@ def decode_chunk(
     tables: Int[Array, "slots table"],
     sharing: Sharing | None,
     limit: Int[Array, ""],
+    steer: Steer | None = None,
 ) -> tuple[Cache, Chunk]:
     """Samples up to `limit` tokens in every active slot, and stops early once none is."""
     policy, ends = policy.changed(stationary=True), jnp.array(end_ids, jnp.int32)
@@ -181,6 +192,7 @@ def decode_chunk(
             slots.top_k,
             slots.top_p,
             banned=is_end & (slots.length < slots.min_length)[:, None],
+            steer=steer,
         )
         is_wanted = (slots.active & (slots.alternatives > 0)).any()
         new = (tokens, logprobs, *likeliest(logits, slots.temperature, alternatives, is_wanted))

@@ -8,9 +8,22 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from reef_jax.core import hosts
 from reef_jax.core.chat import Chat
-from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json, then
-from reef_jax.core.errors import ContextError, UserError
+from reef_jax.core.endpoint import (
+    PENALTIES,
+    ChatReply,
+    ChatRequest,
+    Delta,
+    Json,
+    Query,
+    Scorer,
+    Scores,
+    then,
+)
+from reef_jax.core.errors import TOO_LONG, ContextError, UserError
 from reef_jax.core.records import Completion, Request, SamplingSettings, Stream
 from reef_jax.core.reply_format import ReplyFormat, as_reply
 from reef_jax.model.policy import Policy, Weights
@@ -19,6 +32,7 @@ from reef_jax.sampling.scheduler import Generation, HeldWeights
 from reef_jax.sampling.slots import GrowingText, Reply
 
 COLDEST = 1e-5  # Below this, a temperature is greedy: dividing by it could overflow.
+LEAST_ROOM = 32  # A reply that is shortened still gets one part in so many of the context.
 
 
 @dataclass(frozen=True)
@@ -29,15 +43,22 @@ class LocalEndpoint:
     defaults: SamplingSettings
     context: int
     held: HeldWeights
+    scorer: Callable[[Weights], Scorer]
 
     def submit(
         self, request: ChatRequest, on_delta: Callable[[Delta], None] | None = None
     ) -> Future[ChatReply]:
-        prompt = self._encode(request, self.context - 1)
-        settings = self._settings(request, len(prompt))
+        prompt = self._fitting_prompt(request)
+        settings = self._settings(request, prompt)
         seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
         sampling = Request(prompt, settings, (Stream.SERVED, seed))
         writer = _Writer(self.chat, request, sampling, on_delta)
+        if request.echo:
+            writer.echo(self._scores(prompt, request.top_logprobs))
+        if request.max_tokens == 0:
+            scored = writer.finish(Completion((), (), "", "length"))
+            (done := Future[ChatReply]()).set_result(dataclasses.replace(scored, sampled=None))
+            return done
         job = Generation(self.held, Reply(sampling), writer.progress if on_delta else None)
         reply = then(job.future, writer.finish)
         self.engine.submit(job)
@@ -54,21 +75,52 @@ class LocalEndpoint:
     def _encode(self, request: ChatRequest, max_tokens: int) -> tuple[int, ...]:
         if request.extras:
             raise UserError(f"This server does not support {request.extras[0]}.")
-        prompt = self.chat.encode(
-            request.messages, request.tools, request.template_options, max_tokens=max_tokens
-        )
+        if isinstance(request.prompt, str):
+            prompt = self.chat.encode_whole(request.prompt, max_tokens)
+        elif request.prompt is not None:
+            prompt = tuple(request.prompt)
+        else:
+            parts = request.messages, request.tools, request.template_options
+            prompt = self.chat.encode(*parts, prefill=request.prefill, max_tokens=max_tokens)
         if not prompt:
-            raise UserError("The messages make an empty prompt.")
+            raise UserError("The prompt is empty.")
+        if (highest := max([*prompt, *request.logit_bias])) >= (count := self.policy.usable_ids):
+            raise UserError(f"There is no token {highest}: the model has {count}.")
         return prompt
 
-    def _settings(self, request: ChatRequest, prompt_tokens: int) -> SamplingSettings:
-        room = self.context - prompt_tokens
+    def _fitting_prompt(self, request: ChatRequest) -> tuple[int, ...]:
+        """A client that would get only a few words is better told to shorten its history."""
+        wanted = self.defaults.max_new_tokens if request.max_tokens is None else request.max_tokens
+        least = max(1, self.context // LEAST_ROOM) if request.may_shorten else 1
+        most = self.context - min(wanted, least)
+        try:
+            if (tokens := len(prompt := self._encode(request, most))) <= most:
+                return prompt
+        except ContextError as error:
+            tokens = error.tokens
+        raise ContextError(
+            f"{TOO_LONG}: {tokens} tokens > {most} maximum. This model's maximum context length "
+            f"is {self.context} tokens."
+        )
+
+    def _scores(self, prompt: tuple[int, ...], alternatives: int | None) -> Scores | None:
+        if alternatives is None:
+            return None
+        if hosts.cluster:
+            raise UserError("A server on several hosts cannot give a prompt's log-probs.")
+        if len(prompt) == 1:
+            return Scores._make(np.zeros((4, 0)))
+        return self.scorer(self.held.weights)([Query(prompt[:1], prompt[1:])], alternatives)[0]
+
+    def _settings(self, request: ChatRequest, prompt: tuple[int, ...]) -> SamplingSettings:
+        room = self.context - len(prompt)
         limit = request.max_tokens or min(self.defaults.max_new_tokens, room)
-        if limit > room:
+        if limit > room and not request.may_shorten:
             raise ContextError(
-                f"The prompt's {prompt_tokens} tokens and max_tokens={limit} exceed the context of "
+                f"The prompt's {len(prompt)} tokens and max_tokens={limit} exceed the context of "
                 f"{self.context} tokens. Shorten the prompt, or ask for at most {room}."
             )
+        limit, grammar = min(limit, room), self.chat.grammars.for_request(request, prompt)
         given: dict[str, Any] = {
             "temperature": request.temperature,
             "top_p": request.top_p,
@@ -76,6 +128,9 @@ class LocalEndpoint:
             "min_new_tokens": request.min_tokens,
             "stop": None if request.stop is None else tuple(request.stop),
             "alternatives": request.top_logprobs,
+            "logit_bias": tuple(request.logit_bias.items()),
+            "grammar": grammar,
+            **{name: getattr(request, name) for name in PENALTIES},
         }
         chosen = dataclasses.replace(
             self.defaults, **{k: v for k, v in given.items() if v is not None}
@@ -83,7 +138,7 @@ class LocalEndpoint:
         return dataclasses.replace(
             chosen,
             max_new_tokens=limit,
-            min_new_tokens=min(chosen.min_new_tokens, limit),
+            min_new_tokens=0 if grammar else min(chosen.min_new_tokens, limit),
             temperature=chosen.temperature if chosen.temperature >= COLDEST else 0.0,
         )
 
@@ -101,9 +156,30 @@ class _Writer:
         self._chat, self._sampling, self._on_delta = chat, sampling, on_delta
         self._wants_logprobs = request.top_logprobs is not None
         opens_reasoning = chat.opens_reasoning(sampling.prompt_ids)
-        self._format = ReplyFormat(opens_reasoning, request.tools, sampling.settings.stop)
+        self._format = ReplyFormat(
+            opens_reasoning, request.tools, sampling.settings.stop, request.prompt is not None
+        )
+        self._prompt: Json = {}
+        if request.prompt is not None:
+            spelt = b"".join(map(chat.token_bytes, sampling.prompt_ids)).decode(errors="replace")
+            self._prompt["prompt_text"] = (
+                request.prompt if isinstance(request.prompt, str) else spelt
+            )
         self._text = GrowingText()
         self._sent_reasoning = self._sent_text = self._sent_tokens = 0
+
+    def echo(self, scores: Scores | None) -> None:
+        first, *rest = self._sampling.prompt_ids
+        entries: list[Json] = [self._entry(first, None) | {"top_logprobs": []}] if scores else []
+        for at, token in enumerate(rest if scores else ()):
+            assert scores
+            best = dict(zip(scores.top_ids[at].tolist(), scores.top_logp[at].tolist(), strict=True))
+            # Clients take a token for the greedy one only if the two figures are exactly equal.
+            entry = self._entry(token, best.get(token, float(scores.logp[at])))
+            entries.append(entry | {"top_logprobs": [self._entry(*each) for each in best.items()]})
+        self._prompt["prompt_logprobs"] = entries
+        if self._on_delta:
+            self._on_delta(Delta(self._prompt["prompt_text"], logprobs=entries))
 
     def progress(self, reply: Reply) -> None:
         decode = functools.partial(self._chat.decode, stop=self._sampling.settings.stop)
@@ -112,7 +188,7 @@ class _Writer:
     def finish(self, completion: Completion) -> ChatReply:
         reply = as_reply(self._sampling, completion, self._format)
         self._send(reply.reasoning, reply.text, completion)
-        return dataclasses.replace(reply, logprobs=self._logprobs(completion, 0))
+        return dataclasses.replace(reply, logprobs=self._logprobs(completion, 0), **self._prompt)
 
     def _send(self, reasoning: str, text: str, drawn: Reply | Completion) -> None:
         if self._on_delta is None:
@@ -135,6 +211,6 @@ class _Writer:
             for at in range(start, len(drawn.token_ids))
         ]
 
-    def _entry(self, token_id: int, logprob: float) -> Json:
+    def _entry(self, token_id: int, logprob: float | None) -> Json:
         raw = self._chat.token_bytes(token_id)
         return {"token": raw.decode(errors="replace"), "bytes": list(raw), "logprob": logprob}

@@ -17,10 +17,12 @@ from reef_jax.sampling.cache import TABLE_MULTIPLE, CacheShape, page_bytes
 from reef_jax.sampling.pages import PAGE, pages_for
 from reef_jax.sampling.scheduler import Capacity, Generation, HeldWeights, Scheduler
 from reef_jax.sampling.slots import Decode, Reply
+from reef_jax.sampling.steering import MatcherFor
 
 MOST_ALTERNATIVES = 20
 MEMORY_SHARE = 0.4  # Of a device, for the cache, unless sampling.cache_tokens says otherwise.
 SPARE_PAGES = 64  # So that longer prompts in a later batch need no new compile.
+USUAL_CONTEXT = 4096
 NO_WEIGHTS = HeldWeights({})
 
 
@@ -63,8 +65,8 @@ class Sampler:
                 f"{architecture.vocabulary} embeddings. The tokenizer belongs to another model."
             )
 
-    def scheduler(self, capacity: Capacity) -> Scheduler:
-        return Scheduler(self.policy, self.end_ids, self.decode, capacity, self.usage)
+    def scheduler(self, capacity: Capacity, matcher_for: MatcherFor = NotImplemented) -> Scheduler:
+        return Scheduler(self.policy, self.end_ids, self.decode, capacity, self.usage, matcher_for)
 
     def for_batch(self, requests: Sequence[Request]) -> Capacity:
         """Room for every slot's longest reply, if the memory allows it.
@@ -87,9 +89,20 @@ class Sampler:
         shape = CacheShape(self.largest[table], table)
         return Capacity(slots, min(pages, most), shape, prefill, chunk)
 
+    def served_context(self, wanted: int) -> int:
+        """0 wants as much as the model and one shard's cache can hold."""
+        most = max(1, self._most_pages - 2) * PAGE
+        return min(wanted or most, self.policy.settings.architecture.context)
+
     def for_conversations(self, *, context: int, prefill_tokens: int) -> Capacity:
-        slots, each = -(-self.max_slots // self._shards), pages_for(context)
-        pages = min(slots * (each + 1) + 1, max(self._most_pages, each + 1))
+        """A CPU's memory has other uses. So it holds one conversation of any length, not many."""
+        slots, each = (
+            -(-self.max_slots // self._shards),
+            pages_for(context or self.served_context(0)),
+        )
+        is_sparing = not context and self.policy.settings.platform == "cpu"
+        usual = min(each, pages_for(USUAL_CONTEXT)) if is_sparing else each
+        pages = min(max(slots * (usual + 1) + 1, each + 2), max(self._most_pages, each + 1))
         alternatives = min(MOST_ALTERNATIVES, self.policy.usable_ids)
         shape = CacheShape(pages, round_up(each, TABLE_MULTIPLE), alternatives)
         return Capacity(slots, pages, shape, prefill_tokens, is_interactive=True)

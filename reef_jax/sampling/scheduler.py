@@ -13,16 +13,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from jax.sharding import NamedSharding
 
 from reef_jax.core.endpoint import fail, succeed
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Completion
 from reef_jax.model.policy import Policy, Weights
-from reef_jax.model.sharding import shards
-from reef_jax.sampling.cache import LANES, CacheShape, Sharing
-from reef_jax.sampling.decode import CHUNK_TOKENS, programs_for
+from reef_jax.model.sharding import place, shards
+from reef_jax.sampling.cache import LANES, ROWS, CacheShape, Sharing
+from reef_jax.sampling.decode import CHUNK_TOKENS, Steer, programs_for
 from reef_jax.sampling.pages import BLANK, PAGE, SMALLEST_REUSE, Page, PagePool
 from reef_jax.sampling.slots import Decode, Reply, SlotTable
+from reef_jax.sampling.steering import MatcherFor, Steering
 
 PIECE = 32  # Tokens of a prompt in one row.
 NARROWING = 4  # From one compiled number of rows to the next.
@@ -94,8 +96,10 @@ class Scheduler:
         decode: Decode,
         capacity: Capacity,
         usage: Counter[str],
+        matcher_for: MatcherFor,
     ) -> None:
-        self.capacity, self._usage = capacity, usage
+        self.capacity, self._usage, self._matcher_for = capacity, usage, matcher_for
+        self._settings, self._unsteered = policy.settings, dict[int, Steer]()
         self._shards = shards(policy.settings.mesh, "batch")
         self._programs = programs_for(policy, end_ids, capacity.cache)
         self._slots = SlotTable(self._shards * capacity.slots, end_ids, decode)
@@ -123,6 +127,8 @@ class Scheduler:
             raise UserError(
                 f"A {prompt}-token prompt with {new} new tokens does not fit a cache of {room}."
             )
+        if job.reply.request.settings.is_steered:
+            job.reply.steering = Steering(job.reply.request, self._matcher_for)
         self._waiting.append(job)
 
     @property
@@ -323,16 +329,26 @@ class Scheduler:
     def _decode(self, held: HeldWeights, slots: list[list[int]], width: int, limit: int) -> None:
         orders, parts = zip(*(self._arranged(own, width) for own in slots), strict=True)
         order, sharing = np.concatenate(orders), map(np.concatenate, zip(*parts, strict=True))
+        is_steered = any(self._slots.replies[slot].steering for own in slots for slot in own)
         self._cache, chunk = self._programs.decode_chunk(
             held.weights,
             self._cache,
             self._slots.rows(order),
             np.where(order[:, None] >= 0, self._tables[order], BLANK),
             Sharing._make(sharing) if width > 1 else None,
-            np.int32(limit),
+            np.int32(1 if is_steered else limit),
+            self._steer(order, is_steered) if self.capacity.is_interactive else None,
         )
         counts = self._slots.take(chunk, order)
         self._count(int(counts.sum()), int(counts.max()), len(order))
+
+    def _steer(self, order: np.ndarray, is_steered: bool) -> Steer:
+        """Rows that change nothing stay on the devices, so one program serves both cases."""
+        if not is_steered and len(order) in self._unsteered:
+            return self._unsteered[len(order)]
+        steer = self._slots.steer(order, self._settings.architecture.vocabulary)
+        placed = place(steer, NamedSharding(self._settings.mesh, ROWS))
+        return placed if is_steered else self._unsteered.setdefault(len(order), placed)
 
     def _arranged(self, slots: list[int], width: int) -> tuple[np.ndarray, Sharing]:
         """One shard's rows, by the length of what each reads alone, and what they read together."""

@@ -11,7 +11,8 @@ import numpy as np
 
 from reef_jax.core.errors import RunError
 from reef_jax.core.records import Alternatives, Completion, Request
-from reef_jax.sampling.decode import CHUNK_TOKENS, Chunk, Slots
+from reef_jax.sampling.decode import CHUNK_TOKENS, Chunk, Slots, Steer
+from reef_jax.sampling.steering import Steering
 
 Decode = Callable[..., str]  # Of token ids. A request's stop strings, if any, come as `stop`.
 
@@ -41,6 +42,7 @@ class Reply:
     alternatives: list[Alternatives] = field(default_factory=list)
     cached_tokens: int = 0
     so_far: GrowingText = field(default_factory=GrowingText)
+    steering: Steering | None = None
 
     def completion(self, end_ids: Sequence[int], decode: Decode) -> Completion | None:
         """None while the reply goes on."""
@@ -132,6 +134,14 @@ class SlotTable:
         chosen = Slots._make(column[order] for column in self.state)
         return chosen._replace(active=chosen.active & (order >= 0))
 
+    def steer(self, order: np.ndarray, vocabulary: int) -> Steer:
+        shape = len(order), vocabulary
+        bias, repetition = np.zeros(shape, np.float32), np.ones(shape, np.float32)
+        for row, reply in enumerate(map(self.replies.get, order.tolist())):
+            if reply and reply.steering:
+                reply.steering.fill(reply.token_ids, bias[row], repetition[row])
+        return Steer(bias, repetition)  # type: ignore[arg-type]
+
     def take(self, chunk: Chunk, order: np.ndarray) -> np.ndarray:
         """Adds a chunk's tokens to the replies, and returns each row's count of them."""
         after, tokens, logprobs, top_ids, top_logprobs = jax.device_get(chunk)
@@ -153,6 +163,8 @@ class SlotTable:
         reply = self.replies[slot]
         if not np.isfinite(reply.logprobs[-CHUNK_TOKENS:]).all():
             raise RunError("The model gave a non-finite log-prob: its weights have diverged.")
+        if reply.steering:
+            reply.steering.check()
         stop = reply.request.settings.stop
         decode = functools.partial(self._decode, stop=stop) if stop else self._decode
         return reply.completion(self._end_ids, decode)

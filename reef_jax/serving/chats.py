@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
 from fastapi import APIRouter, Request
@@ -12,19 +13,13 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from reef_jax.core.endpoint import ChatReply, Delta, Json
+from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json
 from reef_jax.core.errors import LimitError, RunError
 from reef_jax.core.http_endpoint import RECEIPT_HEADER, RELEASE_HEADER
-from reef_jax.serving.anthropic_format import AnthropicChat
-from reef_jax.serving.openai_format import OpenAiChat
-from reef_jax.serving.service import (
-    Service,
-    failure_of,
-    header,
-    read_json,
-    scenario_name,
-    service_of,
-)
+from reef_jax.dialects import DIALECTS
+from reef_jax.dialects.bodies import OVERFLOW, Call, Dialect, failure_of
+from reef_jax.dialects.messages import Messages
+from reef_jax.serving.service import Service, header, read_json, scenario_name, service_of
 from reef_jax.store.records import Status
 
 KEEP_ALIVE_SECONDS = 10.0
@@ -34,14 +29,14 @@ TAG_ALIASES = {"x-session-id": "session", "x-turn-type": "turn-type"}  # OpenCla
 router = APIRouter()
 
 
-@router.post("/v1/chat/completions")
-async def chat_completions(request: Request) -> Response:
-    return _Chat(request, OpenAiChat)
+def _add_route(path: str, dialect: Callable[[Json, Call], Dialect]) -> None:
+    @router.post(path)
+    async def answer(request: Request) -> Response:
+        return _Chat(request, dialect)
 
 
-@router.post("/v1/messages")
-async def messages(request: Request) -> Response:
-    return _Chat(request, AnthropicChat)
+for _each in DIALECTS.items():
+    _add_route(*_each)
 
 
 @router.post("/v1/messages/count_tokens")
@@ -49,7 +44,7 @@ async def count_tokens(request: Request) -> Json:
     service = service_of(request)
 
     def count(body: Json) -> int:
-        chat = AnthropicChat(body, "", "").request
+        [chat] = Messages(body, Call("", "")).requests
         scenario = service.scenario_to_write(request, scenario_name(request, is_required=False))
         return scenario.head.endpoint.count_tokens(chat)
 
@@ -59,8 +54,9 @@ async def count_tokens(request: Request) -> Json:
 
 @router.get("/v1/models")
 def models(request: Request) -> Json:
-    first = service_of(request).scenarios.all()[0].head.release
-    model = {"id": first.weights.base.name, "created": int(first.recorded_at)}
+    first = (service := service_of(request)).scenarios.all()[0].head.release
+    model: Json = {"id": first.weights.base.name, "created": int(first.recorded_at)}
+    model |= {"max_model_len": service.context} if service.context else {}
     return {"object": "list", "data": [model | {"object": "model", "owned_by": "reef_jax"}]}
 
 
@@ -78,25 +74,26 @@ def _admitted(service: Service) -> Iterator[None]:
 class _Chat(Response):
     """A response that does the work while it is sent, so that it sees the client leave."""
 
-    def __init__(self, request: Request, dialect: type[OpenAiChat] | type[AnthropicChat]) -> None:
+    def __init__(self, request: Request, dialect: Callable[[Json, Call], Dialect]) -> None:
         super().__init__()
         self._request, self._service, self._dialect = request, service_of(request), dialect
-        self._receipt = uuid.uuid4().hex
-        self._deltas: asyncio.Queue[Delta | None] = asyncio.Queue()  # None ends it.
-        self._is_open = False
+        self._id = uuid.uuid4().hex
+        self._futures: list[Future[ChatReply]] = []
+        self._deltas: asyncio.Queue[tuple[int, Delta | None]] = asyncio.Queue()  # None ends one.
+        self._is_open = self._streams_overflow = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, self._loop = send, asyncio.get_running_loop()
         try:
             with _admitted(self._service):
-                future = await run_in_threadpool(self._submit, await read_json(self._request))
                 try:
-                    response = await self._finish(future, receive)
+                    await run_in_threadpool(self._submit, await read_json(self._request))
+                    response = await self._finish(receive)
                 finally:
-                    future.cancel()
+                    self._cancel()
         except Exception as error:
             failure = failure_of(error)
-            if self._is_open:
+            if self._is_open or (self._streams_overflow and failure.code == OVERFLOW):
                 await self._write(
                     [self._format.failure(failure.envelope(scope["path"]))], last=True
                 )
@@ -105,65 +102,85 @@ class _Chat(Response):
         if response is not None:
             await response(scope, receive, send)
 
-    def _submit(self, body: Json) -> Future[ChatReply]:
+    def _submit(self, body: Json) -> None:
         service, request = self._service, self._request
-        self._is_streamed = body.get("stream") is True
-        self._format = self._dialect(body, self._receipt, service.config.model.name)
-        scenario = service.scenario_to_write(request, scenario_name(request, is_required=False))
+        self._is_streamed, name = (
+            body.get("stream") is True,
+            scenario_name(request, is_required=False),
+        )
+
+        def recall(receipt: str) -> Json | None:
+            record = service.records.find(receipt, name)
+            return record.content if record and record.kind == "inference" else None
+
+        self._format = self._dialect(body, Call(self._id, service.config.model.name, recall))
         # Read once: the release in the record is the one whose weights draw every token.
-        self._release, endpoint = scenario.head
-        future = endpoint.submit(self._format.request, self._put if self._is_streamed else None)
-        future.add_done_callback(lambda _: self._put(None))
-        return future
+        self._release, endpoint = service.scenario_to_write(request, name).head
+        self._streams_overflow = self._is_streamed and self._format.streams_overflow
+        for at, each in enumerate(self._format.requests):
+            on_delta = functools.partial(self._put, at) if self._is_streamed else None
+            self._futures.append(future := endpoint.submit(each, on_delta))
+            future.add_done_callback(functools.partial(self._put_end, at))
 
-    def _put(self, delta: Delta | None) -> None:
+    def _put(self, index: int, delta: Delta | None) -> None:
         with contextlib.suppress(RuntimeError):  # The server has stopped.
-            self._loop.call_soon_threadsafe(self._deltas.put_nowait, delta)
+            self._loop.call_soon_threadsafe(self._deltas.put_nowait, (index, delta))
 
-    async def _finish(self, future: Future[ChatReply], receive: Receive) -> Response | None:
+    def _put_end(self, index: int, _: object) -> None:
+        self._put(index, None)
+
+    def _cancel(self, _: object = None) -> None:
+        for future in self._futures:
+            future.cancel()
+
+    async def _finish(self, receive: Receive) -> Response | None:
         # The body has been read, so the only message left is that the client has gone.
         departure = asyncio.ensure_future(receive())
-        departure.add_done_callback(lambda _: future.cancel())
+        departure.add_done_callback(self._cancel)
         try:
             sent = await self._relay()
             has_left = departure.done()
         finally:
             departure.cancel()
-        if has_left or future.exception():
+        if has_left or any(future.exception() for future in self._futures):
             if has_left or self._is_open:
-                await run_in_threadpool(self._record, sent, Status.INCOMPLETE)
+                await run_in_threadpool(self._record_all, sent)
             if has_left:
                 return None
-        reply = future.result()
-        is_trainable = self._service.takes("inference") and reply.sampled is not None
-        status = Status.NEW if is_trainable else Status.RECORDED
-        receipt = await run_in_threadpool(self._record, reply, status)
+        replies = [future.result() for future in self._futures]
+        receipts = await run_in_threadpool(self._record_all, replies)
         if self._is_streamed:
-            await self._write(self._format.end(reply, receipt), last=True)
+            await self._write(self._format.end(replies, receipts), last=True)
             return None
         headers = {RELEASE_HEADER: self._release.id}
-        headers |= {RECEIPT_HEADER: receipt} if receipt else {}
+        headers |= {RECEIPT_HEADER: receipts[0]} if receipts[0] else {}
         # Not JSONResponse, which would refuse a provider's -Infinity after the record was stored.
-        return Response(json.dumps(self._format.whole(reply)), 200, headers, "application/json")
+        body = json.dumps(self._format.whole(replies, receipts))
+        return Response(body, 200, headers, "application/json")
 
-    async def _relay(self) -> ChatReply:
+    async def _relay(self) -> list[ChatReply]:
         """Waits for the end, and returns what was streamed on the way."""
-        deltas: list[Delta] = []
-        while True:
+        deltas, unfinished = [list[Delta]() for _ in self._futures], len(self._futures)
+        while unfinished:
             try:
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS if self._is_streamed else None):
-                    delta = await self._deltas.get()
+                    at, delta = await self._deltas.get()
             except TimeoutError:
                 await self._write([b": waiting\n\n"])
                 continue
             if delta is None:
-                text, reasoning = (
-                    "".join(d.text for d in deltas),
-                    "".join(d.reasoning for d in deltas),
-                )
-                return ChatReply(text, reasoning, finish_reason="incomplete")
-            deltas.append(delta)
-            await self._write(self._format.piece(delta))
+                unfinished -= 1
+                continue
+            deltas[at].append(delta)
+            await self._write(self._format.piece(at, delta))
+        return [
+            ChatReply(
+                "".join(delta.text for delta in own),
+                "".join(delta.reasoning for delta in own),
+                finish_reason="incomplete",
+            )
+            for own in deltas
+        ]
 
     async def _write(self, events: list[bytes], *, last: bool = False) -> None:
         """The status goes out with the first event, so an early failure still gets its own."""
@@ -179,25 +196,36 @@ class _Chat(Response):
             body = b"".join(events)
             await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
-    def _record(self, reply: ChatReply, status: Status) -> str | None:
-        """The receipt. With a full disk there is none, but the client still gets its reply."""
-        service, chat = self._service, self._format.request
+    def _record_all(self, replies: Sequence[ChatReply]) -> list[str | None]:
+        receipts = (f"{self._id}-{at}" if at else self._id for at in range(len(replies)))
+        return list(map(self._record, receipts, self._format.requests, replies))
+
+    def _record(self, receipt: str, chat: ChatRequest, reply: ChatReply) -> str | None:
+        """With a full disk there is no receipt, but the client still gets its reply."""
+        service, is_plain = self._service, chat.prompt is not None
+        is_trainable = service.takes("inference") and reply.sampled is not None
+        status = Status.NEW if is_trainable else Status.RECORDED
+        request = {
+            "messages": chat.messages or [{"role": "user", "content": reply.prompt_text}],
+            "tools": chat.tools,
+            "options": chat.template_options,
+            "original": chat.original if chat.extras else None,
+        }
+        steering = chat.steering() | ({"is_plain": True} if is_plain else {})
+        # A client quotes a prefilled reply whole.
+        message = reply.message() | {"content": chat.prefill + reply.text}
         content = {
-            "request": {
-                "messages": chat.messages,
-                "tools": chat.tools,
-                "options": chat.template_options,
-                "original": chat.original if chat.extras else None,
-            },
-            "response": {"message": reply.message(), "finish_reason": reply.finish_reason},
+            "request": request | steering | self._format.kept,
+            "response": {"message": message, "finish_reason": reply.finish_reason},
             "metadata": {"tags": _tags(self._request)},
             "training": reply.sampled and vars(reply.sampled),
         }
         with contextlib.suppress(RunError), service.faults.watching("Storing a record"):
-            service.records.add_inference(self._receipt, self._release, content, status)
+            status = Status.INCOMPLETE if reply.finish_reason == "incomplete" else status
+            service.records.add_inference(receipt, self._release, content, status)
             if service.learner:
                 service.learner.notify()
-            return self._receipt
+            return receipt
         return None
 
 

@@ -14,12 +14,11 @@ from starlette.responses import JSONResponse, Response
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import ConflictError, NotFoundError
 from reef_jax.core.releases import Release, content_id
+from reef_jax.dialects.bodies import Body, checked
 from reef_jax.serving.service import (
     RELEASE_HEADERS,
-    Body,
     JsonBody,
     Service,
-    checked,
     header,
     scenario_name,
     service_of,

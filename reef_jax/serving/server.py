@@ -19,8 +19,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.http_endpoint import is_loopback
+from reef_jax.dialects import DIALECTS
+from reef_jax.dialects.bodies import Failure, failure_of
 from reef_jax.serving import chats, routes
-from reef_jax.serving.service import Failure, Service, failure_of
+from reef_jax.serving.service import Service
 from reef_jax.store.records import DAY
 
 TOKEN_VARIABLE = "REEF_TOKEN"
@@ -39,7 +41,11 @@ def make_app(service: Service) -> FastAPI:
     app.include_router(routes.router)
 
     async def answer(request: Request, error: Exception) -> Response:
-        return failure_of(error).response(request.scope["path"])
+        failure, path = failure_of(error), request.scope["path"]
+        if isinstance(error, HTTPException) and failure.status in (404, 405):
+            known = f"Models answer POST {', '.join(DIALECTS)}."
+            failure = failure._replace(message=f"No route {request.method} {path:.200}. {known}")
+        return failure.response(path)
 
     for kind in (HTTPException, UserError, RunError, OSError, Exception):
         app.add_exception_handler(kind, answer)

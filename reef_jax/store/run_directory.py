@@ -113,7 +113,14 @@ FREE = (
     *("sampling.slots", "server.slots", "server.prefill_tokens", "proposer.slots"),
     *("sampling.cache_tokens", "model.remat_keeps"),
     *("sandbox.parallel", "search.parallel", "checkpoint.", "eval.every", "release.every"),
-    *("eval.before_from", "rollout.keep", "reward_workers", "wandb.", "openenv.url"),
+    *(
+        "eval.before_from",
+        "rollout.keep",
+        "reward_workers",
+        "wandb.",
+        "openenv.url",
+        "agent.folders",
+    ),
     *("reward_timeout", "search.scorer_timeout", "endpoint.attempts"),
     *("endpoint.timeout", "proposer.timeout", "executor.timeout"),
 )
@@ -299,6 +306,8 @@ class RunDirectory:
         }
         if config.model.revision == self.revision_of(stored.model.name, stored.model.revision):
             changes.pop("model.revision", None)
+        if changes.get("server.context") == (4096, 0):  # `serve`'s default, then and now.
+            del changes["server.context"]
         before = read_json(self.config_file)["inputs"]
         for key, now in (inputs or {}).items():
             if before.get(key) != now:

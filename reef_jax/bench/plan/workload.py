@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 from ml_collections import ConfigDict
 
 from reef_jax.core.records import Request, Sample, SamplingSettings
@@ -26,8 +27,8 @@ from reef_jax.model.sharding import shards
 from reef_jax.model.weights import adapter_names, base_names, specs_of
 from reef_jax.recipes import find_recipe
 from reef_jax.rollouts.rollout import needs_engine
-from reef_jax.sampling.cache import cache_spec
-from reef_jax.sampling.decode import programs_for
+from reef_jax.sampling.cache import ROWS, cache_spec
+from reef_jax.sampling.decode import Steer, programs_for
 from reef_jax.sampling.pages import PAGE
 from reef_jax.sampling.scheduler import Capacity, empty_sharing
 from reef_jax.sampling.slots import SlotTable
@@ -115,12 +116,18 @@ class Workload:
         )
         slots = SlotTable(self.slots, (), str).state, zeros(self.slots, table)
         arguments = weights, cache, *slots, sharing if capacity.slots > 1 else None, np.int32(0)
-        self._add("decode", programs.decode_chunk, arguments, during)
+        logits = jax.ShapeDtypeStruct(
+            (self.slots, policy.settings.architecture.vocabulary),
+            jnp.float32,
+            sharding=NamedSharding(policy.settings.mesh, ROWS),
+        )
+        steer = Steer._make([logits] * 2) if capacity.is_interactive else None
+        self._add("decode", programs.decode_chunk, (*arguments, steer), during)
 
     def _capacity(self) -> Capacity:
         config, server = self.config, self.config.server
         if self.uses_engine:
-            context = min(server.context, self.policy.settings.architecture.context)
+            context = server.context and self._sampler.served_context(server.context)
             sampler = dataclasses.replace(self._sampler, max_slots=server.slots)
             return sampler.for_conversations(context=context, prefill_tokens=server.prefill_tokens)
         settings, longest = (
@@ -174,6 +181,7 @@ class Workload:
         self.replies = config.rollout.prompts * group
         if self.uses_engine or self.recipe.is_supervised:
             longest = config.online.max_tokens if self.is_served else config.server.context
+            longest = longest or self._sampler.served_context(0)
             reply, group = min(reply, longest - 1), 1
             prompt = longest - reply
             self.replies = config.online.batch_size if self.is_served else config.rollout.prompts

@@ -290,10 +290,11 @@ class Teaching:
         """Shortest hint first. One that does not fit the context is dropped, not cut."""
         request, prompts = turn.content["request"], []
         room = self.context - len(turn.content["training"]["token_ids"])
-        for hint in turn.notes["hints"]:
+        for hint in () if request.get("is_plain") else turn.notes["hints"]:
             with contextlib.suppress(ContextError):
                 parts = with_hint(request["messages"], hint), request["tools"], request["options"]
-                prompts.append(self.chat.encode(*parts, max_tokens=room))
+                prefill = request.get("prefill", "")
+                prompts.append(self.chat.encode(*parts, prefill=prefill, max_tokens=room))
         return prompts
 
     def _by_top_k(

@@ -259,6 +259,7 @@ class Discover(WeightRecipe):
         "executor.model": "",  # A hub id or a folder; with a URL, the name to ask it for.
         "executor.url": "",
         "executor.key_variable": "",
+        "executor.extra_body": "",
         "executor.timeout": 3600.0,  # Seconds of silence from the URL.
         "executor.max_new_tokens": 16_384,
         "executor.temperature": 1.0,

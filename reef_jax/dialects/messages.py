@@ -1,6 +1,7 @@
-"""Anthropic's messages: bodies in, and bodies and stream events out."""
+"""Anthropic's messages."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -8,8 +9,24 @@ from pydantic import Field
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json
 from reef_jax.core.errors import UserError
 from reef_jax.core.reply_format import arguments_of, tool_call
-from reef_jax.serving.openai_format import Stops, Temperature, TopP, event
-from reef_jax.serving.service import MAX_MESSAGES, ProviderBody, checked
+from reef_jax.dialects.bodies import (
+    MAX_MESSAGES,
+    Call,
+    Dialect,
+    ProviderBody,
+    Receipts,
+    Stops,
+    Temperature,
+    TopP,
+    checked,
+    chosen_tools,
+    event,
+    function_tool,
+    receipt_of,
+)
+
+# Claude Code's first system block changes from call to call, so no prefix would ever be reused.
+BILLING_NOTE = "x-anthropic-billing-header:"
 
 
 class Text(ProviderBody):
@@ -18,7 +35,7 @@ class Text(ProviderBody):
 
 
 class Block(ProviderBody):
-    type: Literal["text", "thinking", "tool_use", "tool_result"]
+    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str = ""
     thinking: str = ""
     id: str = ""
@@ -36,18 +53,24 @@ class AnthropicMessage(ProviderBody):
 class AnthropicTool(ProviderBody):
     name: str
     description: str = ""
-    input_schema: dict[str, Any]
+    type: str = "custom"  # Any other is run by the provider, so it is left out here.
+    input_schema: dict[str, Any] = {"type": "object"}
+
+
+class Format(ProviderBody):
+    given: dict[str, Any] = Field(alias="schema")
 
 
 class MessagesBody(ProviderBody):
     class ToolChoice(ProviderBody):
-        type: Literal["auto", "none"]  # Nothing here can force a call.
+        type: Literal["auto", "none", "any", "tool"]
+        name: str = ""
 
     class Thinking(ProviderBody):
         type: str
 
     class Output(ProviderBody):
-        format: None = None  # Nor a JSON schema.
+        format: Format | None = None
 
     model: str = ""
     messages: Annotated[list[AnthropicMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
@@ -56,6 +79,7 @@ class MessagesBody(ProviderBody):
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: Output = Output()
+    output_format: Format | None = None  # The earlier name.
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Temperature | None = None
     top_p: TopP | None = None
@@ -64,7 +88,9 @@ class MessagesBody(ProviderBody):
 
 
 def _text(content: str | list[Text]) -> str:
-    return content if isinstance(content, str) else "\n".join(block.text for block in content)
+    if isinstance(content, str):
+        return content
+    return "\n".join(block.text for block in content if not block.text.startswith(BILLING_NOTE))
 
 
 def _messages(message: AnthropicMessage) -> list[Json]:
@@ -90,34 +116,36 @@ def _messages(message: AnthropicMessage) -> list[Json]:
     return results if results and not own["content"] else results + own_parts
 
 
-def _tool(tool: AnthropicTool) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-    return {"type": "function", "function": function}
-
-
 def _event(name: str, **fields: Any) -> bytes:
     return event({"type": name, **fields}, name)
 
 
-class AnthropicChat:
-    def __init__(self, raw: Json, call_id: str, default_model: str) -> None:
+class Messages(Dialect):
+    def __init__(self, raw: Json, call: Call) -> None:
         body = checked(MessagesBody, raw)
         self._identity = {
-            "id": f"msg_{call_id}",
+            "id": f"msg_{call.id}",
             "type": "message",
             "role": "assistant",
-            "model": body.model or default_model,
+            "model": body.model or call.default_model,
         }
         self._has_begun, self._blocks, self._open = False, 0, ""
-        if body.messages[-1].role == "assistant":
-            raise UserError(
-                "The last message is the assistant's, and this server cannot continue one."
-            )
+        messages = [each for message in body.messages for each in _messages(message)]
+        last = messages.pop() if messages[-1]["role"] == "assistant" else {"content": ""}
+        if "tool_calls" in last or not messages:
+            raise UserError("A last message of the assistant's must be text, after the user's.")
         system = [{"role": "system", "content": _text(body.system)}] if body.system else []
-        thinking = body.thinking
-        self.request = ChatRequest(
-            messages=system + [each for message in body.messages for each in _messages(message)],
-            tools=[] if body.tool_choice.type == "none" else list(map(_tool, body.tools)),
+        own = (tool for tool in body.tools if tool.type == "custom")
+        tools = [function_tool(tool.name, tool.description, tool.input_schema) for tool in own]
+        mode, named = body.tool_choice.type, [body.tool_choice.name]
+        choice = {"any": ("required", []), "tool": ("required", named)}.get(mode, (mode, []))
+        thinking, wanted = body.thinking, body.output_config.format or body.output_format
+        request = ChatRequest(
+            messages=system + messages,
+            **chosen_tools(tools, *choice),
+            prefill=last["content"],
+            json_schema=wanted.given if wanted else None,
+            may_shorten=True,
             max_tokens=body.max_tokens,
             temperature=body.temperature,
             top_p=body.top_p,
@@ -126,14 +154,16 @@ class AnthropicChat:
             model=body.model,
             template_options={"enable_thinking": thinking.type != "disabled"} if thinking else {},
         )
+        self.requests = [request]
 
-    def whole(self, reply: ChatReply) -> Json:
+    def whole(self, replies: Sequence[ChatReply], receipts: Receipts) -> Json:
+        [reply] = replies
         thinking = [_block("thinking", reply.reasoning)] if reply.reasoning else []
         text = [_block("text", reply.text)] if reply.text else []
         content = thinking + text + list(map(_tool_use, reply.tool_calls))
         return {**self._identity, "content": content, **_ending(reply), "usage": _usage(reply)}
 
-    def piece(self, delta: Delta) -> list[bytes]:
+    def piece(self, index: int, delta: Delta) -> list[bytes]:
         events = self._begin()
         for kind, text in (("thinking", delta.reasoning), ("text", delta.text)):
             if text:
@@ -141,22 +171,21 @@ class AnthropicChat:
                 events.append(self._delta({"type": f"{kind}_delta", kind: text}))
         return events
 
-    def end(self, reply: ChatReply, receipt: str | None) -> list[bytes]:
-        events = self._begin()
+    def end(self, replies: Sequence[ChatReply], receipts: Receipts) -> list[bytes]:
+        events, [reply] = self._begin(), replies
         for block in map(_tool_use, reply.tool_calls):
             events += self._start(block | {"input": {}})
             arguments = json.dumps(block["input"])
             events.append(self._delta({"type": "input_json_delta", "partial_json": arguments}))
-        reef = {"reef": {"agent_record_id": receipt}} if receipt else {}
         last = _event("message_delta", delta=_ending(reply), usage=_usage(reply))
-        return [*events, *self._stop(), last, _event("message_stop", **reef)]
+        return [*events, *self._stop(), last, _event("message_stop", **receipt_of(receipts[0]))]
 
     def failure(self, envelope: Json) -> bytes:
         return event(envelope, "error")
 
     def _begin(self) -> list[bytes]:
         had_begun, self._has_begun = self._has_begun, True
-        empty = self.whole(ChatReply("")) | {"stop_reason": None}
+        empty = self.whole([ChatReply("")], ()) | {"stop_reason": None}
         return [] if had_begun else [_event("message_start", message=empty)]
 
     def _start(self, block: Json) -> list[bytes]:

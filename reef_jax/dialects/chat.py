@@ -1,0 +1,207 @@
+"""OpenAI's chat completions."""
+
+import json
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from reef_jax.core.endpoint import ChatReply, Delta, Json
+from reef_jax.dialects.bodies import (
+    MAX_MESSAGES,
+    Alternatives,
+    Call,
+    Dialect,
+    ProviderBody,
+    Receipts,
+    SamplingBody,
+    checked,
+    chosen_tools,
+    event,
+    receipt_of,
+    unsupported,
+    usage,
+)
+
+
+class ContentPart(ProviderBody):
+    type: str
+    text: str = ""
+
+
+class ToolCall(ProviderBody):
+    class Function(ProviderBody):
+        name: str
+        arguments: str | dict[str, Any] = ""
+
+    id: str = ""
+    function: Function
+
+
+class OpenAiMessage(ProviderBody):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] = ""
+    reasoning_content: str = ""
+    reasoning: Any = ""  # The name that vLLM and OpenRouter give it.
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str = ""
+    name: str = ""
+
+
+class OpenAiTool(ProviderBody):
+    class Function(ProviderBody):
+        name: str
+
+    function: Function
+
+
+class AllowedTools(ProviderBody):
+    class Allowed(ProviderBody):
+        mode: Literal["auto", "required"]
+        tools: list[OpenAiTool]
+
+    allowed_tools: Allowed
+
+
+class ResponseFormat(ProviderBody):
+    class Named(ProviderBody):
+        given: dict[str, Any] = Field(default={}, alias="schema")
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Named = Named()
+
+    def wanted(self) -> Json | None:
+        return None if self.type == "text" else self.json_schema.given or {"type": "object"}
+
+
+class ChatBody(SamplingBody):
+    messages: Annotated[list[OpenAiMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+    tools: list[OpenAiTool] = []
+    tool_choice: Literal["auto", "none", "required"] | OpenAiTool | AllowedTools = "auto"
+    response_format: ResponseFormat = ResponseFormat()
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    continue_final_message: bool = False
+
+    def choice(self) -> tuple[str, list[str]]:
+        if isinstance(given := self.tool_choice, AllowedTools):
+            return given.allowed_tools.mode, [t.function.name for t in given.allowed_tools.tools]
+        return (given, []) if isinstance(given, str) else ("required", [given.function.name])
+
+
+def _message(message: OpenAiMessage) -> Json:
+    content = message.content
+    calls = [
+        {"id": call.id, "type": "function", "function": _function(call.function)}
+        for call in message.tool_calls
+    ]
+    rest = message.model_dump(exclude={"role", "content", "reasoning"}) | {"tool_calls": calls}
+    if isinstance(message.reasoning, str):
+        rest["reasoning_content"] = message.reasoning_content or message.reasoning
+    return {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
+        **{name: value for name, value in rest.items() if value},
+    }
+
+
+def _function(function: ToolCall.Function) -> Json:
+    arguments = function.arguments
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {"name": function.name, "arguments": text}
+
+
+class ChatCompletions(Dialect):
+    """What a proxied provider sent for a single choice goes to the client as it came."""
+
+    def __init__(self, raw: Json, call: Call) -> None:
+        body = self._body = checked(ChatBody, raw)
+        self._identity = {
+            "id": f"chatcmpl-{call.id}",
+            "created": int(time.time()),
+            "model": body.model or call.default_model,
+        }
+        self._has_begun = self._is_proxied = False
+        parts = (p for m in body.messages if isinstance(m.content, list) for p in m.content)
+        extras = [f"content of type {part.type!r:.40}" for part in parts if part.type != "text"]
+        messages = list(map(_message, body.messages))
+        is_prefilled = body.continue_final_message and messages[-1]["role"] == "assistant"
+        prefill = messages.pop()["content"] if is_prefilled else ""
+        raw = raw | ({"stream": False} if raw.get("stream") and raw["stream"] is not True else {})
+        fields = chosen_tools(raw.get("tools") or (), *body.choice()) | {
+            "messages": messages,
+            "prefill": prefill,
+            "json_schema": body.response_format.wanted(),
+            "max_tokens": body.max_completion_tokens or body.max_tokens,
+            "top_logprobs": body.top_logprobs if body.logprobs or body.top_logprobs else None,
+            "template_options": body.template_options(raw.get("reasoning_effort")),
+            "extras": extras + unsupported(raw),
+        }
+        self.requests = [
+            body.request(at, original=body.one_choice(raw, at), **fields) for at in range(body.n)
+        ]
+
+    def whole(self, replies: Sequence[ChatReply], receipts: Receipts) -> Json:
+        if len(replies) == 1 and (original := replies[0].original):
+            return {name: value for name, value in original.items() if name != "training"}
+        choices = []
+        for at, (reply, receipt) in enumerate(zip(replies, receipts, strict=True)):
+            empty = {"content": None} if reply.tool_calls and not reply.text else {}
+            choice = _choice(at, reply.logprobs, message=reply.message() | empty)
+            choices.append(choice | self._ending(reply, receipt))
+        body = {**self._identity, "object": "chat.completion", "choices": choices}
+        return body | self._prompt_ids(replies[0]) | {"usage": usage(replies, len(replies))}
+
+    def piece(self, index: int, delta: Delta) -> list[bytes]:
+        if delta.original is not None and self._body.n == 1:
+            self._is_proxied = True
+            self._identity |= {k: v for k, v in delta.original.items() if k in self._identity}
+            # A reef server upstream has a receipt of its own, which means nothing here.
+            return [] if "reef" in delta.original or not delta.original else [event(delta.original)]
+        change = {"reasoning_content": delta.reasoning, "content": delta.text}
+        change = {name: text for name, text in change.items() if text}
+        return [*self._begin(), event(self._chunk(_choice(index, delta.logprobs, delta=change)))]
+
+    def end(self, replies: Sequence[ChatReply], receipts: Receipts) -> list[bytes]:
+        chunks = []
+        for at, reply in enumerate(() if self._is_proxied else replies):
+            if calls := [{"index": n, **call} for n, call in enumerate(reply.tool_calls)]:
+                chunks.append(self._chunk(_choice(at, (), delta={"tool_calls": calls})))
+            last = _choice(at, (), delta={}) | self._ending(reply, receipts[at])
+            chunks.append(self._chunk(last) | self._prompt_ids(reply))
+        if self._body.stream_options.include_usage and not self._is_proxied:
+            chunks.append(self._chunk() | {"usage": usage(replies, len(replies))})
+        if receipts[0]:
+            chunks.append(self._chunk() | receipt_of(receipts[0]))
+        opening = [] if self._is_proxied else self._begin()
+        return [*opening, *map(event, chunks), b"data: [DONE]\n\n"]
+
+    def failure(self, envelope: Json) -> bytes:
+        return event(envelope)
+
+    def _begin(self) -> list[bytes]:
+        had_begun, self._has_begun = self._has_begun, True
+        opening = {"role": "assistant", "content": ""}
+        choices = range(0 if had_begun else self._body.n)
+        return [event(self._chunk(_choice(at, (), delta=opening))) for at in choices]
+
+    def _chunk(self, *choices: Json) -> Json:
+        return {**self._identity, "object": "chat.completion.chunk", "choices": list(choices)}
+
+    def _ending(self, reply: ChatReply, receipt: str | None) -> Json:
+        sampled = self._body.return_token_ids and reply.sampled
+        ids = {"token_ids": sampled.token_ids} if sampled else {}
+        own = receipt_of(receipt) if self._body.n > 1 else {}
+        return {"finish_reason": reply.finish_reason, **ids, **own}
+
+    def _prompt_ids(self, reply: ChatReply) -> Json:
+        sampled = self._body.return_token_ids and reply.sampled
+        return {"prompt_token_ids": sampled.prompt_ids} if sampled else {}
+
+
+def _choice(index: int, logprobs: Sequence[Json], **content: Json) -> Json:
+    listed = {"content": list(logprobs)} if logprobs else None
+    return {"index": index, **content, "logprobs": listed, "finish_reason": None}

@@ -1,0 +1,317 @@
+"""OpenAI's Responses API. A stored response is a record, so its id holds the receipt."""
+
+import itertools
+import json
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from reef_jax.core.endpoint import ChatReply, Delta, Json
+from reef_jax.core.errors import NotFoundError, UserError
+from reef_jax.core.reply_format import arguments_of
+from reef_jax.dialects.bodies import (
+    MAX_MESSAGES,
+    Alternatives,
+    Call,
+    Dialect,
+    ProviderBody,
+    Receipts,
+    SamplingBody,
+    checked,
+    chosen_tools,
+    event,
+    function_tool,
+    receipt_of,
+    unsupported,
+)
+
+# A custom tool takes free text, which a model here writes as a function's one argument.
+FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+NO_ARGUMENTS = {"type": "object", "properties": {}}
+
+
+class Part(ProviderBody):
+    type: Literal["input_text", "output_text", "text", "summary_text", "reasoning_text", "refusal"]
+    text: str = ""
+
+
+class Item(ProviderBody):
+    type: Literal[
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+    ] = "message"
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: str | list[Part] = ""
+    summary: list[Part] = []
+    call_id: str = ""
+    name: str = ""
+    namespace: str = ""
+    arguments: str = ""
+    input: str = ""
+    output: str | list[Part] = ""
+
+
+class Tool(ProviderBody):
+    type: str
+    name: str = ""
+    description: str = ""
+    parameters: dict[str, Any] = NO_ARGUMENTS
+    tools: list["Tool"] = []  # Of a namespace.
+
+
+class ToolChoice(ProviderBody):
+    type: Literal["function", "custom", "allowed_tools"]
+    name: str = ""
+    mode: Literal["auto", "required"] = "required"
+    tools: list[Tool] = []
+
+
+class ResponsesBody(SamplingBody):
+    class Text(ProviderBody):
+        class Format(ProviderBody):
+            type: Literal["text", "json_object", "json_schema"] = "text"
+            given: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+
+        format: Format = Format()
+
+    class Reasoning(ProviderBody):
+        effort: str = ""
+
+    input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES)] = []
+    instructions: str = ""
+    previous_response_id: str = ""
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+    text: Text = Text()
+    reasoning: Reasoning = Reasoning()
+    max_output_tokens: Annotated[int, Field(ge=1)] | None = None
+    top_logprobs: Alternatives = 0
+    include: list[str] = []
+    n: Literal[1] = 1
+    background: Literal[False] = False
+    conversation: None = None  # These two name what only OpenAI holds.
+    prompt: None = None
+
+    def choice(self) -> tuple[str, list[str]]:
+        if isinstance(given := self.tool_choice, str):
+            return given, []
+        return given.mode, [tool.name for tool in given.tools] or [given.name]
+
+
+def _text(content: str | list[Part]) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+def _full_name(namespace: str, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def _messages(items: Sequence[Item]) -> list[Json]:
+    """An assistant's reasoning, text and calls are items in a row, and become one message."""
+    messages: list[Json] = []
+    for item in items:
+        if item.type.endswith("_output"):
+            output = _text(item.output)
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
+            continue
+        if item.type == "message" and item.role != "assistant":
+            role = "system" if item.role == "developer" else item.role
+            messages.append({"role": role, "content": _text(item.content)})
+            continue
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        own = messages[-1]
+        if item.type == "message":
+            own["content"] = "\n".join(filter(None, [own["content"], _text(item.content)]))
+        elif item.type == "reasoning":
+            own["reasoning_content"] = _text(item.content or item.summary)
+        else:
+            free = json.dumps({"input": item.input}, ensure_ascii=False)
+            arguments = item.arguments if item.type == "function_call" else free
+            function = {"name": _full_name(item.namespace, item.name), "arguments": arguments}
+            call = {"id": item.call_id, "type": "function", "function": function}
+            own.setdefault("tool_calls", []).append(call)
+    return messages
+
+
+def _earlier(response_id: str, call: Call) -> list[Json]:
+    """The conversation up to that response, without its instructions."""
+    if not response_id:
+        return []
+    if not (record := call.recall(response_id.removeprefix("resp_"))):
+        raise NotFoundError(f"previous_response_id: there is no response {response_id!r:.80}.")
+    request = record["request"]
+    return [*request["messages"][request.get("instructions", 0) :], record["response"]["message"]]
+
+
+class Responses(Dialect):
+    streams_overflow = True
+
+    def __init__(self, raw: Json, call: Call) -> None:
+        body = checked(ResponsesBody, raw)
+        # The provider's own tools, such as web search, are left out: nothing here could run them.
+        self._tools = {
+            _full_name(namespace, tool.name): (namespace, tool)
+            for outer in body.tools
+            for namespace in [outer.name if outer.type == "namespace" else ""]
+            for tool in outer.tools or [outer]
+            if tool.type in ("function", "custom")
+        }
+        tools = [
+            function_tool(name, t.description, FREE_TEXT if t.type == "custom" else t.parameters)
+            for name, (_, t) in self._tools.items()
+        ]
+        items = [Item(content=body.input)] if isinstance(body.input, str) else body.input
+        messages = _earlier(body.previous_response_id, call) + _messages(items)
+        if not messages:
+            raise UserError("input is empty.")
+        system = [{"role": "system", "content": body.instructions}] * bool(body.instructions)
+        has_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
+        request = body.request(
+            0,
+            messages=system + messages,
+            **chosen_tools(tools, *body.choice()),
+            json_schema=None if body.text.format.type == "text" else body.text.format.given,
+            max_tokens=body.max_output_tokens,
+            top_logprobs=body.top_logprobs if has_logprobs else None,
+            template_options=body.template_options(body.reasoning.effort),
+            extras=unsupported(raw),
+        )
+        self.requests, self.kept, self._id = [request], {"instructions": len(system)}, call.id
+        defaults = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {}}
+        repeated = ("instructions", "previous_response_id", "temperature", "top_p")
+        self._response = {
+            "id": f"resp_{call.id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": body.model or call.default_model,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **defaults,
+            **{name: raw[name] for name in (*defaults, *repeated) if raw.get(name) is not None},
+        }
+        self._numbers, self._has_begun = itertools.count(), False
+        self._open, self._written, self._done = "", "", 0
+        self._logprobs: list[Json] = []
+
+    def whole(self, replies: Sequence[ChatReply], receipts: Receipts) -> Json:
+        [reply] = replies
+        written = {"reasoning": reply.reasoning, "message": reply.text}
+        output = [self._item(kind, text, reply.logprobs) for kind, text in written.items() if text]
+        output += map(self._call, reply.tool_calls)
+        is_cut = reply.finish_reason == "length"
+        return self._response | {
+            "status": "incomplete" if is_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": output or [self._item("message", "", ())],
+            "usage": {
+                "input_tokens": reply.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": reply.cached_tokens},
+                "output_tokens": reply.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+            },
+        }
+
+    def piece(self, index: int, delta: Delta) -> list[bytes]:
+        events = self._begin()
+        self._logprobs += delta.logprobs
+        for kind, text in (("reasoning", delta.reasoning), ("message", delta.text)):
+            if text:
+                events += [] if kind == self._open else self._start(kind)
+                self._written += text
+                events.append(self._of_part("text", "delta", delta=text, logprobs=delta.logprobs))
+        return events
+
+    def end(self, replies: Sequence[ChatReply], receipts: Receipts) -> list[bytes]:
+        events, response = self._begin(), self.whole(replies, receipts)
+        events += [] if self._open or replies[0].tool_calls else self._start("message")
+        events += self._stop()
+        for item in map(self._call, replies[0].tool_calls):
+            field = "arguments" if "arguments" in item else "input"
+            name, at = f"{item['type']}_{field}", {"output_index": self._done}
+            empty, own = item | {field: "", "status": "in_progress"}, at | {"item_id": item["id"]}
+            events += [
+                self._event("output_item.added", item=empty, **at),
+                self._event(f"{name}.delta", delta=item[field], **own),
+                self._event(f"{name}.done", **{field: item[field]}, name=item["name"], **own),
+                self._event("output_item.done", item=item, **at),
+            ]
+            self._done += 1
+        last = self._event(response["status"], response=response, **receipt_of(receipts[0]))
+        return [*events, last]
+
+    def failure(self, envelope: Json) -> bytes:
+        said = envelope["error"]
+        error = {"code": said["code"] or "server_error", "message": said["message"]}
+        failed = self._response | {"status": "failed", "output": [], "error": error}
+        return b"".join([*self._begin(), self._event("failed", response=failed)])
+
+    def _item(self, kind: str, text: str, logprobs: Sequence[Json]) -> Json:
+        if kind == "reasoning":
+            summary = [{"type": "summary_text", "text": text}]
+            return {"id": f"rs_{self._id}", "type": kind, "summary": summary}
+        part = {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+        own = {"role": "assistant", "status": "completed", "content": [part]}
+        return {"id": f"msg_{self._id}", "type": kind, **own}
+
+    def _call(self, call: Json) -> Json:
+        name, text = call["function"]["name"], call["function"]["arguments"]
+        namespace, tool = self._tools.get(name, ("", Tool(type="function", name=name)))
+        item = {"id": f"fc_{call['id']}", "call_id": call["id"], "name": tool.name}
+        item |= {"status": "completed"} | ({"namespace": namespace} if namespace else {})
+        if tool.type == "function":
+            return item | {"type": "function_call", "arguments": text}
+        given = (
+            arguments.get("input") if isinstance(arguments := arguments_of(call), dict) else None
+        )
+        return item | {
+            "type": "custom_tool_call",
+            "input": given if isinstance(given, str) else text,
+        }
+
+    def _event(self, kind: str, /, **fields: Any) -> bytes:
+        name = f"response.{kind}"
+        return event({"type": name, "sequence_number": next(self._numbers), **fields}, name)
+
+    def _begin(self) -> list[bytes]:
+        had_begun, self._has_begun = self._has_begun, True
+        response = self._response | {"status": "in_progress", "output": []}
+        names = () if had_begun else ("created", "in_progress")
+        return [self._event(name, response=response) for name in names]
+
+    def _current(self) -> tuple[Json, str]:
+        """The open item, and the name of its list of parts."""
+        item = self._item(self._open, self._written, self._logprobs if self._written else [])
+        return item, "summary" if self._open == "reasoning" else "content"
+
+    def _of_part(self, subject: str, verb: str, **fields: Any) -> bytes:
+        item, parts = self._current()
+        of_message = {"text": "output_text", "part": "content_part"}[subject]
+        name = f"reasoning_summary_{subject}" if parts == "summary" else of_message
+        place = {"item_id": item["id"], "output_index": self._done, f"{parts}_index": 0}
+        return self._event(f"{name}.{verb}", **place, **fields)
+
+    def _start(self, kind: str) -> list[bytes]:
+        events, self._open = self._stop(), kind
+        item, parts = self._current()
+        empty = item | {parts: [], "status": "in_progress"}
+        events.append(self._event("output_item.added", item=empty, output_index=self._done))
+        return [*events, self._of_part("part", "added", part=item[parts][0])]
+
+    def _stop(self) -> list[bytes]:
+        if not self._open:
+            return []
+        item, parts = self._current()
+        events = [
+            self._of_part("text", "done", text=self._written, logprobs=[]),
+            self._of_part("part", "done", part=item[parts][0]),
+            self._event("output_item.done", item=item, output_index=self._done),
+        ]
+        self._open, self._written, self._done = "", "", self._done + 1
+        return events
