@@ -101,6 +101,7 @@ class Transcript:
             max_tokens=_least(sampling.max_new_tokens, preferences.max_tokens, max_tokens),
             temperature=next(each for each in temperatures if each is not None),
             seed=self.seed + len(self.replies),
+            **configured_sampling(self.config),
         )
         asked_at = time.monotonic()
         try:
@@ -126,6 +127,18 @@ class Transcript:
         if time.monotonic() >= self.deadline:
             raise Ending("timeout")
         return result
+
+
+def configured_sampling(config: ConfigDict) -> Json:
+    """The fields of a request that the config sets. A URL knows nothing of the config."""
+    sampling, thinking = config.sampling, config.data.thinking
+    return {
+        "top_p": sampling.top_p if sampling.top_p < 1 else None,
+        "top_k": sampling.top_k or None,
+        "min_tokens": sampling.min_new_tokens or None,
+        "stop": sampling.stop,
+        "template_options": {} if thinking == "auto" else {"enable_thinking": thinking == "on"},
+    }
 
 
 def _least(*limits: int | None) -> int:

@@ -243,5 +243,5 @@ def _student(config: ConfigDict) -> Student:
     if not settings.student_url:
         return Student()
     key, attempts = read_key(settings.student_key_variable), config.endpoint.attempts
-    url, model = settings.student_url, settings.student_model
-    return Student(HttpEndpoint(url, model=model, key=key, attempts=attempts))
+    url, model, extra = settings.student_url, settings.student_model, settings.student_extra_body
+    return Student(HttpEndpoint(url, model=model, key=key, attempts=attempts, extra_body=extra))

@@ -3,6 +3,7 @@
 The grade follows reef's pass rule. It measures, and never becomes a reward.
 """
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from reef_jax.core.endpoint import ChatRequest, Endpoint
-from reef_jax.core.errors import RunError
+from reef_jax.core.errors import EndpointError, RunError, is_about_context
 from reef_jax.core.records import Message
+
+logger = logging.getLogger(__name__)
 
 MARKERS = {
     "bold": re.compile(r"\*\*[^*\n]+\*\*"),
@@ -183,6 +186,12 @@ def _ask(model: Endpoint, messages: Sequence[Message], seed: int) -> str:
         template_options={"enable_thinking": False},
     )
     try:
-        return model.submit(request).result().text.strip()
-    except RunError:
-        return ""  # The summary counts the messages that the script had to write.
+        reply = model.submit(request).result()
+    except EndpointError as error:
+        if not (error.may_pass or is_about_context(error)):  # It would refuse every message.
+            raise RunError(f"homework.student_url refuses the student's call. {error}") from error
+        logger.warning("The script writes this message of the student's. %s", error)
+        return ""
+    if not reply.text.strip():
+        logger.warning("The student's model said nothing, and ended by %s.", reply.finish_reason)
+    return reply.text.strip()
