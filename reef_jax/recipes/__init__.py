@@ -9,6 +9,7 @@ from reef_jax.core.config import flatten
 from reef_jax.core.config_checks import check_config, check_values
 from reef_jax.core.errors import UserError
 from reef_jax.recipes.base import Recipe
+from reef_jax.recipes.harness.ace import Ace
 from reef_jax.recipes.harness.gepa import Gepa
 from reef_jax.recipes.harness.meta_harness import MetaHarness
 from reef_jax.recipes.harness.reefine import Reefine
@@ -38,6 +39,7 @@ SHIPPED_RECIPES: dict[str, type[Recipe]] = {
     "skillclaw": SkillClaw,
     "gepa": Gepa,
     "meta_harness": MetaHarness,
+    "ace": Ace,
 }
 
 

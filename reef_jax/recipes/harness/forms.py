@@ -99,12 +99,19 @@ def fill(
     else:
         keys = (f'"{name}": {_wanted(field)}' for name, field in form.model_fields.items())
         asked = "\n".join([prompt, "\nReply with one JSON object, whose keys are:", *keys])
-        given = json_object(step.proposer.say(asked, temperature=temperature))
+        schema = _schema(form) if step.config.proposer.format == "schema" else None
+        given = json_object(step.proposer.say(asked, temperature=temperature, schema=schema))
         answers = {name: value for name, value in given.items() if value is not None}
     try:
         return form.model_validate(answers)
     except pydantic.ValidationError as error:
         raise UnusableError(f"The reply does not fit the form: {first_problem(error)}") from error
+
+
+def _schema(form: type[Form]) -> dict[str, Any]:
+    """Every key and no other, since a small model leaves out what it may."""
+    closed = {"required": list(form.model_fields), "additionalProperties": False}
+    return form.model_json_schema() | closed
 
 
 def _choices(field: FieldInfo) -> tuple[Any, ...]:
@@ -151,6 +158,8 @@ class _Interview:
         if kind is str:
             reply = self._reply(f"In one line, give {about}.", LINE_TOKENS)
             return first_sentence(reply) or None
+        if kind == list[int]:
+            return re.findall(r"\d+", self._ask(f"List {about}, or say none.", WORD_TOKENS))
         if kind == list[str]:
             said = self._ask(f"List {about}, one on each line, or say none.", 2 * LINE_TOKENS)
             lines = (LIST_MARK.sub("", line).strip() for line in said.splitlines())

@@ -130,8 +130,15 @@ class Proposer:
     _asked: Counter[str] = field(default_factory=Counter)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def say(self, prompt: str, question: str = "", *, temperature: float | None = None) -> str:
-        reply = self.reply(prompt, question, temperature=temperature)
+    def say(
+        self,
+        prompt: str,
+        question: str = "",
+        *,
+        temperature: float | None = None,
+        schema: Json | None = None,
+    ) -> str:
+        reply = self.reply(prompt, question, temperature=temperature, schema=schema)
         if reply.finish_reason == "length":
             raise UnusableError("The proposer was cut off at proposer.max_new_tokens.")
         return reply.text
@@ -143,6 +150,7 @@ class Proposer:
         *,
         temperature: float | None = None,
         max_tokens: int | None = None,
+        schema: Json | None = None,
     ) -> ChatReply:
         """A `question` gets a turn of its own, or a small model would carry on with the prompt."""
         turns = [("user", prompt), *[("assistant", HAS_READ), ("user", question)] * bool(question)]
@@ -152,6 +160,7 @@ class Proposer:
             max_tokens=min(settings.max_new_tokens, max_tokens or settings.max_new_tokens),
             temperature=settings.temperature if temperature is None else temperature,
             stop=(),
+            json_schema=schema,
             seed=self._next_seed(prompt + question),
         )
         reply = self._guarded(lambda: self.endpoint.submit(request).result())
@@ -178,6 +187,7 @@ class Proposer:
             "agent.timeout": settings.agent_timeout,
             "sampling.max_new_tokens": settings.max_new_tokens,
             "sampling.temperature": settings.temperature,
+            "sampling.stop": (),
         }
         config, seed = with_overrides(self.config, own), self._next_seed(prompt)
         agent = ToolAgent(config, self.endpoint, Harness(), extra_tools, read_only)

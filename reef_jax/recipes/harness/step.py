@@ -32,7 +32,7 @@ SETTING = (
     *("sampling.", "agent.", "sandbox.", "search.repeats"),
 )
 # These count only where they are set.
-ENVIRONMENT = ("env", "reward_weights", "user.", "judge.rubric", "openenv.")
+ENVIRONMENT = ("env", "reward_weights", "user.", "judge.rubric", "openenv.", "endpoint.extra_body")
 LONGEST_REJECTED = 600
 
 
@@ -87,6 +87,7 @@ class Step:
         values = flatten(self.config)
         keys = {k: v for k, v in values.items() if k.startswith(SETTING) or k == "reward"}
         keys |= {k: v for k, v in values.items() if k.startswith(ENVIRONMENT) and v}
+        keys.pop("agent.folders")  # Where a program lies, like the endpoint's address.
         keys |= {} if self.config.data.chat_template else {"data.chat_template": False}
         keys |= {"rollout.max_turns": self.config.rollout.max_turns} if self.config.env else {}
         return _hashed(keys, fingerprint(self.tasks.select) + self.weights)
