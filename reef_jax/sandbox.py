@@ -18,7 +18,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import psutil
 from ml_collections import ConfigDict
@@ -30,6 +30,12 @@ WORKSPACE, PACKAGES = "/workspace", "/packages"
 SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/bin", "/lib", "/lib64", "/etc/alternatives")
 SCRATCH_BYTES = 64 << 20
 WAY_OUT = "To run a model's code with no isolation at all, set sandbox.isolation=none."
+
+
+class Mount(NamedTuple):
+    path: Path
+    inside: str
+    is_writable: bool = False
 
 
 def interpreter() -> Path:
@@ -49,7 +55,10 @@ def _can_forbid_namespaces(program: str) -> bool:
 
 
 def command(
-    workspace: Path, read_only: Sequence[str] = (), allowed_packages: Path | None = None
+    workspace: Path,
+    read_only: Sequence[str] = (),
+    allowed_packages: Path | None = None,
+    mounts: Sequence[Mount] = (),
 ) -> list[str]:
     """All that comes before the program to run."""
     program, python = find_program(), interpreter()
@@ -69,6 +78,8 @@ def command(
     arguments += ["--symlink", str(python), "/interpreter/python3"]
     if allowed_packages:
         arguments += ["--ro-bind", str(allowed_packages), PACKAGES]
+    for mount in mounts:
+        arguments += ["--bind" if mount.is_writable else "--ro-bind", str(mount.path), mount.inside]
     arguments += ["--bind", str(workspace), WORKSPACE, "--chdir", WORKSPACE]
     for folder in read_only:
         arguments += ["--ro-bind", str(workspace / folder), f"{WORKSPACE}/{folder}"]
@@ -104,6 +115,7 @@ class Finished:
 class Sandbox:
     settings: ConfigDict
     read_only: Sequence[str] = ()  # Folders of the workspace.
+    mounts: Sequence[Mount] = ()
 
     @property
     def is_isolated(self) -> bool:
@@ -177,7 +189,7 @@ class Sandbox:
         numbers = (pipe, settings.memory_mb << 20, settings.file_mb << 20, processes, 0)
         python = [str(interpreter()), "-I", "-S", "-c", LAUNCHER, *map(str, numbers)]
         return (
-            command(workspace, self.read_only, self._packages) + python
+            command(workspace, self.read_only, self._packages, self.mounts) + python
             if self.is_isolated
             else python
         )

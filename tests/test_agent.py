@@ -252,7 +252,7 @@ def test_an_outside_agent_gets_the_harness_and_the_prompt_as_one_argument(
         "--config.agent.rules_file=CLAUDE.md",
         "--config.endpoint.key_variable=OTHER",
     ]
-    assert "sandbox.isolation=none" in agent([], *flags).err
+    assert "must use {url}" in agent([], *flags).err
     flags.append("--config.sandbox.isolation=none")
     done = agent([], *flags, harness={"rules.md": "Be exact."}, prompt="--x $(id) {key}")
     assert json.loads(json.loads(done.out)["answer"]) == [

@@ -30,7 +30,7 @@ COMMANDS = [
     for line in dict.fromkeys(re.findall(r"(?m)^reef-jax .*", BLOCKS))
 ]
 # These need a URL, a download or the TPU compiler, or do not end. Other tests run their like.
-NOT_RUN = r"^(serve|records|plan|bench) |_hosted|homework"
+NOT_RUN = r"^(serve|records|plan|bench) |_hosted|homework|coding_agent"
 SMALL = {
     "steps": 1,
     "model.dtype": "float32",

@@ -17,11 +17,10 @@ from reef_jax.loop.search import SearchParts
 from reef_jax.recipes import checked_recipe, stored_changes
 from reef_jax.recipes.base import recipe_code
 from reef_jax.recipes.harness.step import SearchTasks
-from reef_jax.rollouts.agent import ToolAgent
 from reef_jax.rollouts.environments import Environment
 from reef_jax.rollouts.harness import Harness, load_harness, read_harness
-from reef_jax.rollouts.outside import OutsideAgent
-from reef_jax.rollouts.rollout import Runner
+from reef_jax.rollouts.outside import OutsideAgent, names_model
+from reef_jax.rollouts.rollout import Runner, make_agent
 from reef_jax.rollouts.tools import runs_code, users_tools
 from reef_jax.sandbox import Sandbox
 from reef_jax.store.run_directory import RunDirectory
@@ -36,7 +35,10 @@ def checked_harness(
 ) -> Harness:
     """These files or else harness.folder's, once it is known that an episode's code can run."""
     harness = load_harness(config.harness.folder) if texts is None else read_harness(texts)
-    if not config.agent.command and runs_code(config.agent.tools * has_tools, harness):
+    if config.agent.command:
+        if has_tools:
+            OutsideAgent(config, harness).check()
+    elif runs_code(config.agent.tools * has_tools, harness):
         Sandbox(config.sandbox).check()
     return harness
 
@@ -66,25 +68,22 @@ def open_agent(config: ConfigDict, workdir: str | None, release: str) -> Iterato
     is_local = (
         workdir and RunDirectory.existing(workdir).releases().find(release).weights.tensors_hash
     )
-    if is_local and (config.agent.command or config.endpoint.url):
+    if is_local and config.endpoint.url:
         raise UserError("--workdir names local weights. Serve them, and give endpoint.url alone.")
     harness = checked_harness(config, released_files(workdir, release))
     with contextlib.ExitStack() as stack:
-        if config.agent.command:
-            (agent := OutsideAgent(config, harness)).check()
-            yield agent
-        elif config.endpoint.url:
-            yield ToolAgent(
-                config,
-                HttpEndpoint.from_config(config.endpoint, attempts=config.endpoint.attempts),
-                harness,
+        if config.endpoint.url:
+            attempts = config.endpoint.attempts
+            yield make_agent(
+                config, HttpEndpoint.from_config(config.endpoint, attempts=attempts), harness
             )
+        elif config.agent.command and not names_model(config):
+            yield OutsideAgent(config, harness)
         else:
             from reef_jax.loop.models import open_for_sampling, start_engine
 
-            yield ToolAgent(
-                config, start_engine(*open_for_sampling(config, workdir, release), stack), harness
-            )
+            endpoint = start_engine(*open_for_sampling(config, workdir, release), stack)
+            yield make_agent(config, endpoint, harness)
 
 
 class FrozenPolicy(NamedTuple):
@@ -119,8 +118,8 @@ class SearchPlan:
             Sandbox(config.sandbox).check()
         if config.agent.command:
             OutsideAgent(config, Harness()).check()
-            if not config.endpoint.url:
-                raise UserError("agent.command cannot reach a local model. Give endpoint.url.")
+            if not (config.endpoint.url or names_model(config)):
+                raise UserError("To reach the model, agent.command or agent.variables needs {url}.")
         elif {"check_answer", "run_tests"} & set(config.agent.tools) and self.env.reward:
             logger.warning(
                 "With check_answer or run_tests in agent.tools, episodes can ask the verifier."
@@ -144,7 +143,8 @@ class SearchPlan:
         if not settings.url:
             return self._load(config, stack)
         endpoint = HttpEndpoint.from_config(settings, attempts=settings.attempts)
-        if config.agent.command:  # Its failures look like crashes, so every step would be a tie.
+        # It calls the URL itself, so an outage would look like a crash, and every step be a tie.
+        if config.agent.command and not Sandbox(config.sandbox).is_isolated:
             endpoint.submit(
                 ChatRequest([{"role": "user", "content": "Hello."}], max_tokens=1)
             ).result()

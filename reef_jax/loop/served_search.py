@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -14,10 +13,9 @@ from ml_collections import ConfigDict
 from reef_jax.core import hosts
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Endpoint, Json
 from reef_jax.core.records import Trajectory
-from reef_jax.core.reply_format import arguments_of
 from reef_jax.loop.loop import Loop, Report
 from reef_jax.loop.search import Search, SearchParts
-from reef_jax.rollouts.harness import Skill, read_harness
+from reef_jax.rollouts.harness import Skill, read_harness, was_read
 from reef_jax.store.records import Record, Records, Status, chats_of, waiting
 from reef_jax.store.scenarios import Head, Scenario, Scenarios
 
@@ -63,24 +61,9 @@ def as_trace(report: Record, chats: Sequence[Record], skills: Mapping[str, Skill
         messages=messages,
         opening=start + 1,
         release=chats[-1].served_by,
-        skills_read=[name for name, skill in skills.items() if _was_read(skill, messages)],
+        skills_read=[name for name, skill in skills.items() if was_read(skill, messages)],
         end_reason="length" if last["response"]["finish_reason"] == "length" else "answer",
     )
-
-
-def _was_read(skill: Skill, messages: Sequence[Mapping]) -> bool:
-    """Opened by any agent's tool, or put whole in the prompt. The catalog does not count."""
-    for message in messages:
-        if message["role"] == "system" and skill.body and skill.body in message["content"]:
-            return True
-        for call in message.get("tool_calls") or ():
-            arguments = json.dumps(arguments_of(call))
-            is_named = (
-                "skill" in call["function"]["name"].lower() and f'"{skill.name}"' in arguments
-            )
-            if is_named or re.search(rf"\bskills/{skill.name}/SKILL\.md", arguments):
-                return True
-    return False
 
 
 logger = logging.getLogger(__name__)

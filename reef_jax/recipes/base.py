@@ -24,6 +24,7 @@ from reef_jax.core.records import (
     shuffled_slice,
 )
 from reef_jax.recipes.harness.patches import UnusableError
+from reef_jax.rollouts.outside import names_model
 from reef_jax.rollouts.rollout import Rollouts, needs_engine
 from reef_jax.store.records import Record, Records, Status
 
@@ -227,9 +228,16 @@ class WeightRecipe(Recipe):
                 f"loss.ratio={config.loss.ratio}.",
             ),
             (
-                config.agent.command and (needs_engine(config) or cls.is_supervised),
-                "Training needs the tokens of our own agent. Unset agent.command; distil.logs can "
+                config.agent.command and cls.is_supervised,
+                f"{name} needs the tokens of our own agent. Unset agent.command; distil.logs can "
                 "hold an outside agent's answers.",
+            ),
+            (
+                config.agent.command
+                and needs_engine(config)
+                and not (rollout.agent and names_model(config)),
+                "To be trained, agent.command needs rollout.agent=true, and {url} in its arguments "
+                "or in agent.variables.",
             ),
         )
         cls.check(config)

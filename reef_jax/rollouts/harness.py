@@ -8,7 +8,7 @@ A tree may have been written by a model, so nothing in it can name an endpoint o
 import ast
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ import yaml
 
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import CredentialError, UserError
+from reef_jax.core.reply_format import arguments_of
 from reef_jax.store.trees import read_folder
 
 NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
@@ -78,6 +79,21 @@ def read_skill(path: str, text: str) -> Skill:
     if not (isinstance(description, str) and 0 < len(description.strip()) <= LONGEST_DESCRIPTION):
         raise refusal("description", f"text of 1 to {LONGEST_DESCRIPTION} characters")
     return Skill(folder, " ".join(description.split()), parts[3].strip())
+
+
+def was_read(skill: Skill, messages: Sequence[Mapping]) -> bool:
+    """Opened by any agent's tool, or put whole in the prompt. The catalog does not count."""
+    for message in messages:
+        if message["role"] == "system" and skill.body and skill.body in message["content"]:
+            return True
+        for call in message.get("tool_calls") or ():
+            arguments = json.dumps(arguments_of(call))
+            is_named = (
+                "skill" in call["function"]["name"].lower() and f'"{skill.name}"' in arguments
+            )
+            if is_named or re.search(rf"\bskills/{skill.name}/SKILL\.md", arguments):
+                return True
+    return False
 
 
 JSON_TYPES = {

@@ -1,37 +1,51 @@
-"""Drives an outside agent's command line, with the harness rendered into a home of its own."""
+"""Drives an outside agent's command line, with the harness rendered into a home of its own.
 
+The sandbox has only a loopback of its own. A socket is opened there, and handed out to the gateway.
+"""
+
+import contextlib
+import dataclasses
+import functools
 import os
 import re
 import shutil
-from collections.abc import Sequence
+import socket
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from reef_jax.core.errors import UserError
+from reef_jax.core.endpoint import Endpoint
+from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.http_endpoint import read_key
 from reef_jax.core.records import Message
-from reef_jax.rollouts.episodes import EndReason, Episode, Log, Verifier
-from reef_jax.rollouts.harness import Harness
-from reef_jax.sandbox import Sandbox, scratch_folder
+from reef_jax.rollouts.episodes import Ending, EndReason, Episode, Log, Verifier
+from reef_jax.rollouts.gateway import Gateway
+from reef_jax.rollouts.harness import Harness, was_read
+from reef_jax.sandbox import Finished, Mount, Sandbox, interpreter, scratch_folder
 from reef_jax.store.trees import write_folder
 
 PLACEHOLDER = re.compile(r"\{(prompt|root|url|model|key)\}")
+HOME, PORT = "/home/agent", 8900  # In the sandbox.
+LISTENER = f"""
+import os, socket, sys
+own = socket.create_server(("127.0.0.1", {PORT}))
+with socket.socket(fileno=int(sys.argv[1])) as out:
+    socket.send_fds(out, [b"!"], [own.fileno()])
+os.execv(sys.argv[2], sys.argv[2:])
+"""
 
 
 @dataclass(frozen=True)
 class OutsideAgent:
     config: ConfigDict
     harness: Harness
+    endpoint: Endpoint | None = None
 
     def check(self) -> None:
         settings = self.config.agent
-        if Sandbox(self.config.sandbox).is_isolated:
-            raise UserError(
-                "agent.command must reach its model, and the sandbox has no network. Set "
-                "sandbox.isolation=none if you trust that agent's own isolation."
-            )
         if self.harness.loop:
             raise UserError("loop.py replaces the loop of our own agent, not agent.command's.")
         if not shutil.which(settings.command[0]):
@@ -40,12 +54,17 @@ class OutsideAgent:
             raise UserError(
                 "Other users can read a command's arguments. Put {key} in agent.variables."
             )
-        if not self.config.endpoint.url and "{url}" in "".join(
-            settings.command + settings.variables
-        ):
-            raise UserError("{url} needs endpoint.url. `reef-jax serve` gives a local model one.")
         if wrong := [each for each in settings.variables if not re.match(r"\w+=", each)]:
             raise UserError(f"agent.variables holds {wrong[0]!r}, which is not NAME=VALUE.")
+        if missing := [each for each in settings.folders if not Path(each).expanduser().exists()]:
+            raise UserError(f"agent.folders names {missing[0]}, which does not exist.")
+        if (sandbox := Sandbox(self.config.sandbox)).is_isolated:
+            if not names_model(self.config):
+                raise UserError(
+                    "The sandbox has no network, so agent.command or agent.variables must use "
+                    "{url}. Or set sandbox.isolation=none, if you trust that agent's own isolation."
+                )
+            sandbox.check()
         read_key(self.config.endpoint.key_variable)
 
     def run(
@@ -57,36 +76,119 @@ class OutsideAgent:
         log: Log,
         verifier: Verifier | None = None,
     ) -> Episode:
-        """Its standard output is its answer. It gets neither the seed nor the verifier."""
-        settings, endpoint = self.config.agent, self.config.endpoint
+        """Its standard output is its answer. It does not get the verifier."""
+        config, endpoint = self.config, self.config.endpoint
         prompt = "\n\n".join(message["content"] for message in messages)  # It takes one text.
-        key = read_key(endpoint.key_variable)
         log({"event": "message", "role": "user", "content": prompt})
+        start = functools.partial(self._start, prompt, workspace)
+        is_direct = endpoint.url and not Sandbox(config.sandbox).is_isolated
+        if is_direct or not (self.endpoint and names_model(config)):
+            outcome = start(endpoint.url, read_key(endpoint.key_variable))
+            episode = Episode(outcome.output.strip(), _end_reason(outcome))
+        else:
+            gateway = Gateway(config, self.endpoint, seed)
+            episode = self._episode(outcome := self._through(gateway, start), gateway)
+        ending = {"exit_code": outcome.exit_code, "errors": outcome.errors}
+        log({"event": "end", **episode.summary(), **ending})
+        return episode
+
+    def _through(self, gateway: Gateway, start: Callable[..., Finished]) -> Finished:
+        def run(port: int, channel: socket.socket | None = None) -> Finished:
+            with channel or contextlib.nullcontext():
+                return start(f"http://127.0.0.1:{port}/{gateway.secret}/v1", "", channel)
+
+        if not Sandbox(self.config.sandbox).is_isolated:
+            with gateway.serving(listener := socket.create_server(("127.0.0.1", 0))):
+                return run(listener.getsockname()[1])
+        ours, theirs = socket.socketpair()
+        with ours, ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
+            running = pool.submit(run, PORT, theirs)
+            for descriptor in socket.recv_fds(ours, 1, 1)[1]:
+                stack.enter_context(gateway.serving(socket.socket(fileno=descriptor)))
+            return running.result()
+
+    def _start(
+        self, prompt: str, workspace: Path, url: str, key: str, channel: socket.socket | None = None
+    ) -> Finished:
+        settings, sandbox = self.config.agent, Sandbox(self.config.sandbox)
+        program = Path(os.path.abspath(shutil.which(settings.command[0]) or settings.command[0]))
         with scratch_folder() as root:
             renamed = {"rules.md": settings.rules_file}
             write_folder(root, {renamed.get(p, p): text for p, text in self.harness.files.items()})
+            home = HOME if sandbox.is_isolated else str(root)
             # A leading space keeps a prompt such as --help from being read as an option.
             as_argument = " " * prompt.startswith("-") + prompt.replace("\0", "")
-            values = {"prompt": as_argument, "root": str(root), "key": key}
-            values |= {"url": endpoint.url, "model": endpoint.model}
+            values = {"prompt": as_argument, "root": home, "url": url, "key": key or "unused"}
+            values["model"] = self.config.endpoint.model or self.config.model.name
 
             def filled(template: str) -> str:
                 return PLACEHOLDER.sub(lambda found: values[found[1]], template)
 
-            program = os.path.abspath(shutil.which(settings.command[0]) or settings.command[0])
-            pairs = (each.split("=", 1) for each in settings.variables)
-            variables = {"HOME": str(root), "PATH": os.environ.get("PATH", "")}
-            outcome = Sandbox(self.config.sandbox).run(
-                [program, *map(filled, settings.command[1:])],
+            argv = [str(program), *map(filled, settings.command[1:])]
+            variables = {"HOME": home, "PATH": os.environ.get("PATH", "")}
+            variables |= (filled(each).partition("=")[::2] for each in settings.variables)
+            if channel:
+                mounts = [Mount(root, HOME, is_writable=True), *self._installation(program)]
+                sandbox = dataclasses.replace(sandbox, mounts=mounts)
+                python = [str(interpreter()), "-I", "-S", "-c", LISTENER, str(channel.fileno())]
+                argv = [*python, str(program.resolve()), *argv[1:]]
+                variables["PATH"] += ":/interpreter:/usr/bin:/bin"
+            outcome = sandbox.run(
+                argv,
                 workspace,
                 stdin="" if "{prompt}" in "".join(settings.command) else prompt,
                 seconds=settings.timeout,
-                variables=variables | {name: filled(value) for name, value in pairs},
+                variables=variables,
+                channels=[channel.fileno()] if channel else [],
             )
-        output, errors = (
-            t.replace(key, "[key]") if key else t for t in (outcome.output, outcome.errors)
+        texts = {name: getattr(outcome, name) for name in ("output", "errors") if key}
+        return dataclasses.replace(
+            outcome, **{k: v.replace(key, "[key]") for k, v in texts.items()}
         )
-        reason: EndReason = "crash" if outcome.exit_code or outcome.limit else "answer"
-        episode = Episode(output.strip(), "timeout" if outcome.limit == "time" else reason)
-        log({"event": "end", **episode.summary(), "exit_code": outcome.exit_code, "errors": errors})
-        return episode
+
+    def _installation(self, program: Path) -> list[Mount]:
+        """The program's file, or for one from npm all the packages beside it."""
+        real = program.resolve()
+        own = next((each for each in reversed(real.parents) if each.name == "node_modules"), real)
+        folders = (Path(each).expanduser().absolute() for each in self.config.agent.folders)
+        return [Mount(path, str(path)) for path in (own, *folders)]
+
+    def _episode(self, outcome: Finished, gateway: Gateway) -> Episode:
+        if gateway.fault:
+            raise gateway.fault
+        said = f"{outcome.errors.strip() or outcome.output.strip()}"[-2000:]
+        cause = f"It passed the sandbox's limit on {outcome.limit}." if outcome.limit else said
+        reason, exchanges = _end_reason(outcome), gateway.exchanges
+        ending = gateway.refusal or Ending(
+            reason, outcome.output.strip(), cause * (reason != "answer")
+        )
+        if not exchanges:
+            if ending.reason != "context":  # Or a broken installation would score 0 at every task.
+                raise RunError(f"agent.command got no reply from its model. {cause}")
+            return Episode("", ending.reason, errors=ending.errors)
+        # Its longest conversation is the task's. Others name the session, or sum it up.
+        asked, last = max(
+            reversed(exchanges), key=lambda pair: (bool(pair[0].tools), len(pair[0].messages))
+        )
+        whole = [*asked.messages, last.message()]
+        added = whole[[message["role"] for message in whole].index("assistant") :]
+        is_cut = ending.reason == "answer" and last.finish_reason == "length"
+        return Episode(
+            ending.answer,
+            "length" if is_cut else ending.reason,
+            added,
+            [reply for _, reply in exchanges],
+            [name for name, skill in self.harness.skills.items() if was_read(skill, whole)],
+            ending.errors,
+            is_starved=gateway.waited > self.config.agent.timeout / 2,
+        )
+
+
+def names_model(config: ConfigDict) -> bool:
+    return "{url}" in "".join(config.agent.command + config.agent.variables)
+
+
+def _end_reason(outcome: Finished) -> EndReason:
+    if outcome.limit == "time":
+        return "timeout"
+    return "crash" if outcome.exit_code or outcome.limit else "answer"

@@ -55,6 +55,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Tree = Mapping[str, str]
+LiveAgent = ToolAgent | OutsideAgent
 NO_LIMIT = 1e9  # Seconds.
 
 
@@ -122,6 +123,12 @@ def rollout(
     )
 
 
+def make_agent(config: ConfigDict, endpoint: Endpoint, harness: Harness) -> LiveAgent:
+    if config.agent.command:
+        return OutsideAgent(config, harness, endpoint)
+    return ToolAgent(config, endpoint, harness)
+
+
 def overflowed(trajectory: Trajectory) -> bool:
     """Its very first prompt left no room for a reply, so the model did nothing."""
     return trajectory.end_reason == "context" and not trajectory.calls
@@ -180,11 +187,7 @@ class Runner:
 
     def _run(self, env: Environment, job: Job) -> Trajectory:
         config, task, harness = self.config, job.task, read_harness(job.tree)
-        agent = (
-            OutsideAgent(config, harness)
-            if config.agent.command
-            else ToolAgent(config, self.endpoint, harness)
-        )
+        agent = make_agent(config, self.endpoint, harness)
         hidden = [task.answer] * bool(config.env)  # Its tasks may all have one question.
         seed = seed_for(config.seed, Stream.EPISODE, task.question.strip(), job.draw, *hidden)
         for _ in range(2):
@@ -282,7 +285,7 @@ class Rollouts:
             for (prompt, request), done in zip(asked, drawn, strict=True)
         ]
 
-    def agent(self, endpoint: Endpoint, settings: SamplingSettings) -> ToolAgent:
+    def agent(self, endpoint: Endpoint, settings: SamplingSettings) -> LiveAgent:
         """Without `rollout.agent` it has no built-in tool, so its skills are in its prompt."""
         config, harness = self.config, self.harness
         own: Json = {
@@ -290,22 +293,22 @@ class Rollouts:
         }
         if not config.rollout.agent:
             own["agent.tools"] = [tool for tool in config.agent.tools if ":" in tool]
-            own["agent.inline_skills"] = True
+            own |= {"agent.inline_skills": True, "agent.command": ()}
             if not (own["agent.tools"] or harness.extensions or harness.loop):
                 own["agent.timeout"] = NO_LIMIT  # It only waits for the model.
-        return ToolAgent(with_overrides(config, own), endpoint, harness)
+        return make_agent(with_overrides(config, own), endpoint, harness)
 
     def seed_at(self, *place: int) -> int:
         return seed_for(self.config.seed, Stream.ROLLOUT, str(list(map(int, place))))
 
-    def one(self, agent: ToolAgent, task: Task, seed: int) -> Trajectory:
+    def one(self, agent: LiveAgent, task: Task, seed: int) -> Trajectory:
         if overflowed(trajectory := rollout(agent, self.env, task, seed)):
             raise no_room(agent.config, task.origin, trajectory.feedback)
         return trajectory
 
     @hosts.on_leader
     def run(
-        self, agent: ToolAgent, jobs: Sequence[tuple[Task, int]], workers: int = 0
+        self, agent: LiveAgent, jobs: Sequence[tuple[Task, int]], workers: int = 0
     ) -> list[Trajectory]:
         """By default twice the slots, which then stay full while some episodes run tools."""
         workers = workers or 2 * self.config.server.slots

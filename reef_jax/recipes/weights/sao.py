@@ -30,8 +30,7 @@ from reef_jax.core.records import (
 )
 from reef_jax.learning.advantages import gae, length_lambda
 from reef_jax.recipes.base import Batch, Memory, ServedRecipe, Update, WeightRecipe, refuse
-from reef_jax.rollouts.agent import ToolAgent
-from reef_jax.rollouts.rollout import describe
+from reef_jax.rollouts.rollout import LiveAgent, describe
 from reef_jax.store.records import Record, Records, Status, chats_of, waiting
 
 if TYPE_CHECKING:
@@ -269,7 +268,7 @@ class Sao(WeightRecipe):
         return Batch(samples if is_warm else [], groups, cursor, metrics)
 
     @hosts.on_leader
-    def _next_batch(self, agent: ToolAgent) -> Taken:
+    def _next_batch(self, agent: LiveAgent) -> Taken:
         size, most = self.config.rollout.prompts, self.config.sao.max_staleness
         stale = unscored = 0
         while True:
@@ -287,7 +286,7 @@ class Sao(WeightRecipe):
         self._top_up(agent)  # These are drawn during the update.
         return Taken(batch, self._cursor, stale, unscored)
 
-    def _top_up(self, agent: ToolAgent) -> None:
+    def _top_up(self, agent: LiveAgent) -> None:
         """The queue counts too, or a slow learner would let it grow stale without bound."""
 
         def run(place: int, version: int) -> Queued:
