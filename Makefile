@@ -7,19 +7,20 @@ TUNIX := .venv-tunix
 LLAMA_CPP := .venv-llama-cpp
 LIBTPU := .venv-libtpu
 PEERS := .venv-peers
+CLIENTS := .venv-clients
 # A folder with gsm8k/train.jsonl and gsm8k/test.jsonl; docs/development.md says where to get them.
 GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 FROZEN := --config.optimizer.learning_rate=0
 
-.PHONY: demo test lint parity models olmo-gsm8k check-pods extras methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework harness two-loops scaling bench bench-counts bench-even bench-peers bench-uneven bench-serve install
+.PHONY: demo test lint parity models olmo-gsm8k check-pods extras clients proposers methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework harness two-loops scaling bench bench-counts bench-even bench-peers bench-uneven bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
 
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q reef_jax  # Many tests start a process, which would compile it anew.
-	$(BIN)/pytest -n 2 -m "not (parity or long or pods or extras or large)"
+	$(BIN)/pytest -n 2 -m "not (parity or long or pods or extras or clients or large)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -52,6 +53,16 @@ extras: $(VENV)/.dev $(PEERS)/.installed  ## The optional extras, against the re
 $(PEERS)/.installed:
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install --quiet openenv==0.10.0 verifiers==0.3.1
+	touch $@
+
+clients: $(VENV)/.dev $(CLIENTS)/.installed  ## Claude Code, Codex, opencode, two libraries and lm-eval, with only loopback.
+	REEF_CLIENTS=$(abspath $(CLIENTS)) bwrap --dev-bind / / --unshare-net $(BIN)/pytest -n 2 -m clients -rP --show-capture=stdout
+
+$(CLIENTS)/.installed: third_party/clients/requirements.txt third_party/clients/package.json
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/python -m pip install --quiet --requirement $<
+	cp third_party/clients/package.json $(CLIENTS)
+	npm install --prefix $(CLIENTS)
 	touch $@
 
 stress: $(VENV)/.dev  ## 2,000 requests during training, and twenty kill -9s.
@@ -106,6 +117,9 @@ harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours
 	$(BIN)/python third_party/gepa_driver.py runs/harness/gepa_package 0
 	$(SWEEP) --out=runs/harness -- reefine skillclaw meta_harness
 	$(BIN)/reef-jax report runs/harness/*-seed*/ --out=runs/harness/report.html
+
+proposers: $(VENV)/.dev  ## The forms that need a capable proposer or judge, with SmolLM3-3B. It needs 24 GB.
+	$(BIN)/python tests/real_forms.py runs/proposers
 
 two-loops: install  ## The four arms over three seeds, their tables, and the README's picture.
 	$(SWEEP) --out=runs/two_loops --seeds=0,1,2 -- two_loops

@@ -123,13 +123,13 @@ def server_process(config, workdir, python=("-m", "reef_jax")):
             process.kill()
 
 
-def write_reciter(folder, pieces, template=tiny.TEMPLATE):
+def write_reciter(folder, pieces, template=tiny.TEMPLATE, context=2048):
     """A model that answers any prompt with these pieces of bytes, one token each, and then ends."""
     letter = {byte: character for character, byte in BYTE_OF.items()}
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     written = ["".join(letter[byte] for byte in piece) for piece in pieces]
     alphabet += [piece for piece in written if piece not in alphabet]
-    changes = {"vocab_size": 288, "tie_word_embeddings": False, "max_position_embeddings": 2048}
+    changes = {"vocab_size": 288, "tie_word_embeddings": False, "max_position_embeddings": context}
     tensors = {
         name: np.full_like(tensor, "norm" in name)
         for name, tensor in tiny.random_tensors(tiny.CONFIG | changes).items()

@@ -9,6 +9,7 @@ import tiny
 from served import completion
 
 import reef_jax
+from reef_jax.sandbox import interpreter
 
 # It asks until the reply is not "again", and prints that reply.
 STAND_IN = """#!/usr/bin/env python3
@@ -31,7 +32,7 @@ def outside(tmp_path):
     program.chmod(0o755)
 
     def keys(calls=1):
-        variables = ("URL={url}", "KEY={key}", f"CALLS={calls}", "PATH=/interpreter")
+        variables = ("URL={url}", "KEY={key}", f"CALLS={calls}", f"PATH=/interpreter:{interpreter().parent}")
         return {"agent.command": (str(program), "{prompt}"), "agent.variables": variables}
 
     return keys
@@ -78,8 +79,10 @@ def test_a_search_improves_its_rules(lab, outside):
     assert any("HINT" in searches.system_of(body) for _, _, body in lab.policy.calls)
 
 
-def test_grpo_trains_on_the_tokens_of_all_its_calls(folder, outside, tmp_path):
+@pytest.mark.parametrize("isolation", ["bubblewrap", "none"])
+def test_grpo_trains_on_the_tokens_of_all_its_calls(folder, outside, tmp_path, isolation):
     own = {"rollout.agent": True, "steps": 1, "sampling.min_new_tokens": 6, "rollout.group_size": 2}
+    own["sandbox.isolation"] = isolation
     summary = reef_jax.run(tiny.recipe_config("base", folder, outside(2) | own), tmp_path / "run")
     [step] = tiny.metrics_of(tmp_path / "run")
     assert step["tokens/trained"] == 4 * 2 * 6 and step["logp_gap/mean"] < 1e-4

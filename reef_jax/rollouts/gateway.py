@@ -98,9 +98,11 @@ class _Server(ThreadingHTTPServer):
         return self.places.acquire(blocking=False)
 
     def finish_request(self, *arguments: Any) -> None:
-        with contextlib.suppress(OSError):  # The agent has gone.
-            super().finish_request(*arguments)
-        self.places.release()
+        try:
+            with contextlib.suppress(OSError):  # The agent has gone.
+                super().finish_request(*arguments)
+        finally:
+            self.places.release()
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -17,6 +17,7 @@ MatcherFor = Callable[[str], Any]
 class Steering:
     def __init__(self, request: Request, matcher_for: MatcherFor) -> None:
         self._request, self._consumed = request, 0
+        self._biased = np.array(request.settings.logit_bias).reshape(-1, 2)
         self._matcher = request.settings.grammar and matcher_for(request.settings.grammar)
 
     def fill(self, token_ids: Sequence[int], bias: np.ndarray, repetition: np.ndarray) -> None:
@@ -24,8 +25,7 @@ class Steering:
         settings = self._request.settings
         counts = np.bincount(np.array(token_ids, int), minlength=len(bias))
         bias -= settings.frequency_penalty * counts + settings.presence_penalty * (counts > 0)
-        for token, added in settings.logit_bias:
-            bias[token] += added
+        bias[self._biased[:, 0].astype(int)] += self._biased[:, 1]
         if settings.repetition_penalty != 1:
             repetition[[*self._request.prompt_ids, *token_ids]] = settings.repetition_penalty
         if self._matcher:
