@@ -20,6 +20,7 @@ from reef_jax import load_config
 HOUR = 3600.0
 PROPOSER = {
     "model.name": "HuggingFaceTB/SmolLM3-3B",
+    "model.dtype": "bfloat16",
     "data.thinking": "off",
     "server.slots": 8,
     "server.context": 6144,
@@ -49,8 +50,8 @@ def search_config(name, urls, overrides):
         "proposer.model": PROPOSER["model.name"],
         "proposer.format": "schema",
         "proposer.temperature": 0.3,
-        "proposer.max_new_tokens": 512,
-        "proposer.agent_steps": 8,
+        "proposer.max_new_tokens": 320,
+        "proposer.agent_steps": 12,
         "proposer.timeout": HOUR,
         "proposer.agent_timeout": HOUR,
         "server.port": 0,

@@ -170,3 +170,13 @@ def test_the_frontier_keeps_the_earlier_of_equals_and_trades_score_for_cost():
         for at, (scores, cost) in enumerate(rows)
     ]
     assert frontier(entries) == {"best": 2, "best_by_task": [1, 0], "score_for_cost": [3, 0, 5]}
+
+
+def test_under_a_schema_the_proposer_must_call_tools_and_cannot_finish_with_nothing(lab):
+    finish, listed = call("finish", summary="Done."), manifest("a", changes=["One.", "Two."])
+    replies = [finish, listed, finish, write("new/a/rules.md", "HINT HINT"), finish]
+    lab.run("meta_harness", replies, BROWSE | {"proposer.format": "schema"})
+    no_manifest, _, no_tree, _ = results(lab.steps()[0])
+    assert "not done" in no_manifest and "'new/a' is not a folder" in no_tree
+    assert {body["tool_choice"] for _, _, body in lab.proposer.calls} == {"required"}
+    assert lab.verdicts() == ["accepted"]

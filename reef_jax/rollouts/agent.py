@@ -90,6 +90,7 @@ class Transcript:
         *,
         max_tokens: int | None = None,
         temperature: float | None = None,
+        required_tools: Sequence[str] = (),
     ) -> ChatReply:
         sampling, preferences = self.config.sampling, self.preferences
         if len(self.replies) >= _least(self.config.agent.max_steps, preferences.max_steps):
@@ -101,6 +102,7 @@ class Transcript:
             max_tokens=_least(sampling.max_new_tokens, preferences.max_tokens, max_tokens),
             temperature=next(each for each in temperatures if each is not None),
             seed=self.seed + len(self.replies),
+            required_tools=required_tools,
             **configured_sampling(self.config),
         )
         asked_at = time.monotonic()
@@ -161,6 +163,7 @@ class ToolAgent:
     harness: Harness
     extra_tools: Sequence[Tool] = ()
     read_only: Sequence[str] = ()  # Folders of the workspace.
+    must_call: bool = False  # Every reply is a call, so one of its tools must end the episode.
 
     def run(
         self,
@@ -231,7 +234,8 @@ class ToolAgent:
             if is_text:
                 reply = transcript.ask(as_plain_chat(transcript.messages, ()))
             else:
-                reply = transcript.ask(transcript.messages, [t.schema() for t in tools.values()])
+                schemas, required = [t.schema() for t in tools.values()], (*tools,) * self.must_call
+                reply = transcript.ask(transcript.messages, schemas, required_tools=required)
             message, calls = reply.message(), reply.tool_calls
             if is_text:
                 message["content"], calls = read_text_calls(reply.text, tools)

@@ -68,7 +68,10 @@ def _correction(step: Step, trace: Trajectory) -> str:
 FileText = Annotated[str, "file text"]
 Files = Annotated[
     dict[str, str | None],
-    pydantic.Field(description="an object of each changed path's whole new text; null deletes"),
+    pydantic.Field(
+        description="an object from each changed path to the file's whole content, exactly as it "
+        "will be saved; null deletes"
+    ),
 ]
 WORD_TOKENS, LINE_TOKENS = 12, 48
 
@@ -110,8 +113,10 @@ def fill(
 
 def _schema(form: type[Form]) -> dict[str, Any]:
     """Every key and no other, since a small model leaves out what it may."""
-    closed = {"required": list(form.model_fields), "additionalProperties": False}
-    return form.model_json_schema() | closed
+    schema = form.model_json_schema()
+    for part in (schema, *schema.get("$defs", {}).values()):
+        part |= {"required": list(part["properties"]), "additionalProperties": False}
+    return schema
 
 
 def _choices(field: FieldInfo) -> tuple[Any, ...]:

@@ -27,7 +27,9 @@ LAYOUT = {
     "skill file": "skills/NAME/OTHER: more text that the skill refers to.",
     "command": "commands/NAME.md: a prompt that a user calls as /NAME, with $ARGUMENTS.",
     "config": "config/agent.json: any of temperature, max_steps, max_tokens and tools.",
-    "code": "extensions/NAME.py: a tool, as a function `run` with annotations and a docstring.",
+    "code": "extensions/NAME.py: a tool, as a function `run` with annotations and a docstring. "
+    'For example, extensions/double.py could hold: def run(number: int) -> int:\\n    """Doubles a '
+    'number."""\\n    return 2 * number',
     "loop": "loop.py: `run(messages, ask, tool)` returns the answer, in place of the agent's loop. "
     "ask(messages, max_tokens=None, temperature=None) and tool(name, **arguments) return text.",
 }
@@ -55,7 +57,8 @@ class Admission:
 
     def layout(self) -> str:
         """For a prompt."""
-        return "\n".join(["These files may be written:", *(LAYOUT[kind] for kind in self.kinds)])
+        opening = "These files may be written. For NAME, choose a lower-case name of your own."
+        return "\n".join([opening, *(LAYOUT[kind] for kind in self.kinds)])
 
     def __call__(self, parent: Tree, patch: Patch) -> Tree:
         try:

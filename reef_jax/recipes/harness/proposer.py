@@ -22,8 +22,9 @@ from reef_jax.core.records import Message, Stream, Trajectory, seed_for
 from reef_jax.core.reply_format import with_calls_as_text
 from reef_jax.recipes.harness.patches import UnusableError
 from reef_jax.rollouts.agent import ToolAgent
+from reef_jax.rollouts.episodes import Ending
 from reef_jax.rollouts.harness import Harness
-from reef_jax.rollouts.tools import Tool
+from reef_jax.rollouts.tools import Tool, ToolError
 
 LONGEST_PROMPT, LONGEST_FIELD, LONGEST_ERROR, MOST_CALLS = 4000, 400, 300, 8
 
@@ -108,6 +109,7 @@ def first_sentence(reply: ChatReply) -> str:
 T = TypeVar("T")
 U = TypeVar("U")
 
+FINISH = "Hands in the files that you have written, with a summary. Call it last."
 HAS_READ = "I have read it. What would you like to know?"
 
 
@@ -176,9 +178,24 @@ class Proposer:
         *,
         read_only: Sequence[str] = (),
         extra_tools: Sequence[Tool] = (),
+        check: Callable[[], object] = object,
     ) -> str:
-        """As a fresh agent, with tools in `workspace`. What it wrote counts only if it finished."""
+        """As a fresh agent, with tools in `workspace`. What it wrote counts only if it finished.
+
+        A small model describes the work instead of doing it. So under a schema it may only call
+        tools, and can finish only once `check` raises no UnusableError.
+        """
         settings = self.config.proposer
+        must_call = settings.format == "schema"
+
+        def finish(summary: str) -> str:
+            try:
+                check()
+            except UnusableError as error:
+                raise ToolError(f"The work is not done. {error}") from error
+            raise Ending("answer", summary)
+
+        ending = Tool("finish", FINISH, {"summary": "string"}, ["summary"], finish)
         calls_left = settings.max_calls - self._asked.total() if settings.max_calls else 10**9
         own = {
             "data.system_prompt": "",
@@ -189,8 +206,16 @@ class Proposer:
             "sampling.temperature": settings.temperature,
             "sampling.stop": (),
         }
+        own |= {"agent.tool_format": "native", "sampling.min_new_tokens": 0} if must_call else {}
         config, seed = with_overrides(self.config, own), self._next_seed(prompt)
-        agent = ToolAgent(config, self.endpoint, Harness(), extra_tools, read_only)
+        agent = ToolAgent(
+            config,
+            self.endpoint,
+            Harness(),
+            [*extra_tools, *[ending] * must_call],
+            read_only,
+            must_call,
+        )
         messages = [{"role": "user", "content": prompt}]
         episode = self._guarded(
             lambda: agent.run(messages, workspace, seed=seed, log=self.events.append)

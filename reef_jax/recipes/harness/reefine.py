@@ -60,7 +60,7 @@ def edit_as_agent(step: Step, brief: str) -> tuple[Tree, str]:
             Tool("check_harness", "Checks the edited files.", {}, [], check),
             Tool("try_harness", "Runs the assistant.", {"prompt": "string"}, ["prompt"], check),
         ]
-        design = step.proposer.work(f"{brief}\n\n{HOW}", workspace, extra_tools=tools)
+        design = step.proposer.work(f"{brief}\n\n{HOW}", workspace, extra_tools=tools, check=edited)
         return edited(), design
 
 
