@@ -32,7 +32,12 @@ def outside(tmp_path):
     program.chmod(0o755)
 
     def keys(calls=1):
-        variables = ("URL={url}", "KEY={key}", f"CALLS={calls}", f"PATH=/interpreter:{interpreter().parent}")
+        variables = (
+            "URL={url}",
+            "KEY={key}",
+            f"CALLS={calls}",
+            f"PATH=/interpreter:{interpreter().parent}",
+        )
         return {"agent.command": (str(program), "{prompt}"), "agent.variables": variables}
 
     return keys

@@ -206,7 +206,8 @@ class _Chat(Response):
         is_trainable = service.takes("inference") and reply.sampled is not None
         status = Status.NEW if is_trainable else Status.RECORDED
         request = {
-            "messages": chat.messages or [{"role": "user", "content": reply.prompt_text}],
+            "messages": chat.messages
+            or [{"role": "user", "content": reply.prompt_text or str(chat.prompt)}],
             "tools": chat.tools,
             "options": chat.template_options,
             "original": chat.original if chat.extras else None,
