@@ -115,3 +115,6 @@ def test_every_key_and_link_in_the_manual_exists(page):
     assert set(named) <= set(keys)
     links = re.findall(r"\]\((?!http)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", text):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / link if link else page).read_text())
+        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
