@@ -81,6 +81,23 @@ def test_each_arm_moves_only_what_it_may_and_the_audit_agrees(finished, cli):
     assert "Name an arm" in cli("audit", workdir).err
 
 
+def test_another_seed_takes_the_first_scores_of_a_twin_and_of_no_other_run(
+    finished, configured, tmp_path
+):
+    twin = shutil.copytree(finished[0], tmp_path / "twin")
+    marked = read_json(twin / "frozen/evaluations/sealed.json")
+    for task in marked["sides"][0]:
+        task["episodes"][0]["score"] = 7.0
+    (twin / "frozen/evaluations/sealed.json").write_text(json.dumps(marked))
+    same = {"eval.before_from": str(twin), "seed": 1}
+    with pytest.raises(UserError, match=r"differs in sampling\.max_new_tokens"):
+        reef_jax.run(configured(same | {"sampling.max_new_tokens": 5}), tmp_path / "unlike")
+    reef_jax.run(configured(same), tmp_path / "second")
+    before, after = read_json(tmp_path / "second/weights/evaluations/sealed.json")["sides"]
+    assert before == marked["sides"][0]
+    assert all(task["episodes"][0]["score"] <= 1 for task in after)
+
+
 def test_both_alternates_in_one_history_and_keeps_what_the_other_loop_made(finished):
     releases = RunDirectory(finished[0] / "both").releases().all()
     changes = [

@@ -113,14 +113,8 @@ FREE = (
     *("sampling.slots", "server.slots", "server.prefill_tokens", "proposer.slots"),
     *("sampling.cache_tokens", "model.remat_keeps"),
     *("sandbox.parallel", "search.parallel", "checkpoint.", "eval.every", "release.every"),
-    *(
-        "eval.before_from",
-        "rollout.keep",
-        "reward_workers",
-        "wandb.",
-        "openenv.url",
-        "agent.folders",
-    ),
+    *("eval.before_from", "rollout.keep", "reward_workers", "wandb."),
+    *("openenv.url", "agent.folders"),
     *("reward_timeout", "search.scorer_timeout", "endpoint.attempts"),
     *("endpoint.timeout", "proposer.timeout", "executor.timeout"),
 )
@@ -241,9 +235,12 @@ class RunDirectory:
         return self.path / "evaluations" / f"step-{step:06d}.json"
 
     @hosts.on_leader
-    def first_evaluation_for(self, other: "RunDirectory") -> dict[str, Any]:
-        """This run's score before training, if it is also what `other` would get."""
-        config, path = other.config(), self.evaluation_file(0)
+    def first_evaluation_for(self, other: "RunDirectory", name: str = "") -> dict[str, Any]:
+        """This run's score before training, if it is also what `other` would get.
+
+        `name` is its file, in a run that does not keep it under step 0.
+        """
+        config, path = other.config(), self.path / name if name else self.evaluation_file(0)
         changes = differences(self.config(), config)
         unlike = [key for key in changes if not key.startswith((*FREE, *AFTER_THE_START))]
         if self.recorded() != other.recorded():

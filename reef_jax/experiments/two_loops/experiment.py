@@ -7,7 +7,6 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from ml_collections import ConfigDict
 
@@ -57,7 +56,7 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> Json:
         parts.inputs["model.name"] = parts.identity.fingerprint
         parts.inputs["two_loops.other"] = fingerprint(families.get("other", []))
         home.record(config, parts.inputs)
-        examiner, _ = Examiner(plan, home.path / "scores", families), parts.engine
+        examiner, _ = Examiner(plan, home, families), parts.engine
         proposer = functools.cache(lambda: plan.open_proposer(stack))
         arms, results = {}, {}
         for name in schedule.ARMS:
@@ -125,11 +124,18 @@ def _open_arm(name: str, home: RunDirectory, plan: SearchPlan, parts: Parts) -> 
 @dataclass(frozen=True)
 class Examiner:
     plan: SearchPlan
-    folder: Path  # The arms share it, so equal content is scored once, and scores the same.
+    home: RunDirectory  # The arms share its scores, so equal content scores the same.
     families: Mapping[str, Sequence[Task]]  # sealed, and perhaps other.
 
     def side(self, arm: Arm, release: Release, family: str) -> list[Json]:
-        path = self.folder / f"{family}-{content_id(release.weights, release.files)[:16]}.json"
+        content = content_id(release.weights, release.files)[:16]
+        path, twin = (
+            self.home.path / f"scores/{family}-{content}.json",
+            self.plan.config.eval.before_from,
+        )
+        if not exists(path) and twin and release.operation == "creation":
+            name = f"frozen/evaluations/{family}.json"
+            write_json(path, RunDirectory.existing(twin).first_evaluation_for(self.home, name))
         if not exists(path):
             tasks = self.families[family]
             logger.info("Scoring release %s on %d %s tasks.", release.id, len(tasks), family)
