@@ -239,6 +239,10 @@ def _add_online_learning(config: ConfigDict) -> None:
 
     homework = config.homework = ConfigDict()  # `steps` counts its sessions.
     homework.problems = "reference"  # reef's 72 rows of GSM8K's test split, or in_order.
+    # What the student says before the problem, unless that is in a file.
+    homework.opening = (
+        "Hey, I need help with my homework. Can you solve this problem and show me the steps?"
+    )
     homework.in_file = False  # Put the problem in a file, for the agent's tools to read.
     homework.max_replies = 8  # In a session. The student still reacts to the last.
     homework.student_url = ""  # An OpenAI-compatible server. Empty takes the scripted student.

@@ -28,7 +28,7 @@ from reef_jax.core.records import Message, Stream, Task
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.experiments.homework import results
 from reef_jax.experiments.homework.results import draw_picture
-from reef_jax.experiments.homework.student import END, OPENING, OPENING_WITH_FILE, Student
+from reef_jax.experiments.homework.student import END, OPENING_WITH_FILE, Student
 from reef_jax.loop.agents import checked_harness
 from reef_jax.loop.serve import running_server
 from reef_jax.recipes import checked_recipe
@@ -122,7 +122,7 @@ class Tutoring:
         if session.get("is_over"):
             return session
         turns, workspace = session["turns"], path.with_suffix("")
-        opening = OPENING.format(problem=task.question)
+        opening = f"{config.homework.opening}\n\n{task.question}"
         if config.homework.in_file:
             name = f"homework/{number}.txt"
             opening = OPENING_WITH_FILE.format(file=name)

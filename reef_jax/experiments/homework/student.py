@@ -79,10 +79,6 @@ def adaptation_session(passed: Sequence[bool]) -> int | None:
 END = "[session over]"
 # Asked for the steps, a small model writes a list about half the time. Otherwise it seldom does,
 # and there would be little to learn.
-OPENING = (
-    "Hey, I need help with my homework. Can you solve this problem and show me the steps?\n\n"
-    "{problem}"
-)
 OPENING_WITH_FILE = (
     "Hey, my homework is in {file}. Can you read it and solve it? Show me the answer, but don't "
     "write to the file yet."

@@ -1,0 +1,18 @@
+"""The homework experiment with OLMo-2-1B, which can get the answers, on a CPU with 12 GB.
+
+reef-jax run --config=homework_olmo --workdir=runs/homework_olmo
+"""
+
+from ml_collections import ConfigDict
+from reef_jax.configs import homework_cpu
+
+
+def get_config() -> ConfigDict:
+    config = homework_cpu.get_config()
+    config.steps = 36  # As many as reef's plot shows. Raise it to 72 to go on.
+    config.model.name = "allenai/OLMo-2-0425-1B-Instruct"
+    # Asked for the steps, this model runs out of tokens, and never writes a reply to reward.
+    config.homework.opening = "Hey, here is my homework. Can you solve it? Keep it short."
+    config.sampling.max_new_tokens = 256
+    config.server.context = 1536
+    return config
