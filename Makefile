@@ -13,14 +13,14 @@ GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 FROZEN := --config.optimizer.learning_rate=0
 
-.PHONY: demo test lint parity models olmo-gsm8k check-pods extras clients proposers methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework harness two-loops scaling bench bench-counts bench-even bench-peers bench-uneven bench-serve install
+.PHONY: demo test lint parity models olmo-gsm8k check-pods extras clients proposers must-win methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework harness two-loops scaling bench bench-counts bench-even bench-peers bench-uneven bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
 
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q reef_jax  # Many tests start a process, which would compile it anew.
-	$(BIN)/pytest -n 2 -m "not (parity or long or pods or extras or clients or large)"
+	$(BIN)/pytest -n 2 -m "not (parity or long or must_win or pods or extras or clients or large)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -118,7 +118,7 @@ harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours
 	$(SWEEP) --out=runs/harness -- reefine skillclaw meta_harness
 	$(BIN)/reef-jax report runs/harness/*-seed*/ --out=runs/harness/report.html
 
-proposers: $(VENV)/.dev  ## The forms that need a capable proposer or judge, with SmolLM3-3B. It needs 24 GB.
+proposers: $(VENV)/.dev  ## The forms that need a capable proposer or judge, with SmolLM3-3B. It needs 16 GB.
 	$(BIN)/python tests/real_forms.py runs/proposers
 
 two-loops: install  ## The four arms over three seeds, their tables, and the README's picture.
@@ -135,6 +135,9 @@ recipes: install  ## The other weight recipes, and discovery with its controls.
 	$(SWEEP) --out=runs/harness -- gepa
 	test -d runs/recipes/harness || $(BIN)/reef-jax export runs/harness/gepa-seed0 runs/recipes/harness
 	$(SWEEP) --out=runs/recipes -- distil --config.harness.folder=runs/recipes/harness
+
+must-win: $(VENV)/.dev  ## SAO's critic and TTT-Discover, on problems at which correct code must win.
+	$(BIN)/pytest -n 2 -m must_win -rP --show-capture=stdout
 
 bench-serve: install  ## The server's tokens a second, for one client and for 16.
 	$(BIN)/reef-jax bench --config=serve --config.sampling.max_new_tokens=96 --clients=16 \
