@@ -29,5 +29,6 @@ def get_config() -> ConfigDict:
     config.search.select_size = 48
     config.search.parallel = 64
     config.server.slots = 64
+    config.sampling.cache_tokens = 16_384  # Or every slot would have room for a whole context.
     config.train.logit_chunk = 128
     return config

@@ -24,7 +24,7 @@ PROPOSER = {
     "data.thinking": "off",
     "server.slots": 8,
     "server.context": 6144,
-    "sampling.cache_tokens": 16_384,
+    "sampling.cache_tokens": 12_288,
 }
 POLICY = {"model.name": "HuggingFaceTB/SmolLM2-360M-Instruct", "sampling.cache_tokens": 8192}
 REQUEST = "Give the assistant a tool that counts the words in a text."

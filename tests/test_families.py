@@ -23,7 +23,7 @@ from reef_jax.learning.losses import score
 from reef_jax.loop import models
 from reef_jax.model import experts
 from reef_jax.model.architecture import Experts
-from reef_jax.model.cpu import project, project_onto_rows
+from reef_jax.model.cpu import project, project_onto_rows, rows_of
 from reef_jax.model.tensor_files import write_tensors
 from reef_jax.model.weights import stored_form
 
@@ -149,6 +149,19 @@ def test_a_product_with_a_narrow_matrix_and_its_gradient_are_near_float32s(rows)
             for w in (narrow, narrow.astype(jnp.float32))
         )
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, exact)
+
+
+def test_decoding_makes_no_wide_copy_of_a_narrow_embedding():
+    def decode(table, tokens):
+        def step(tokens):
+            x = rows_of(table, tokens, "cpu")[:, None]
+            return project_onto_rows(x, table, "cpu")[:, 0].argmax(axis=-1)
+
+        return jax.lax.while_loop(jnp.any, step, tokens)
+
+    table = jnp.zeros((4096, 128), jnp.bfloat16)
+    compiled = jax.jit(decode).lower(table, jnp.ones(2, jnp.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < table.nbytes / 4
 
 
 @pytest.mark.parametrize("family", ["olmo2"], indirect=True)

@@ -161,6 +161,13 @@ _onto_narrow_rows.defvjp(
 )
 
 
+def rows_of(table: Float[Array, "rows width"], indices: Array, platform: str) -> Array:
+    """In a loop, the CPU backend would first widen the whole of a bfloat16 table."""
+    if platform == "cpu" and table.dtype == jnp.bfloat16:
+        table, indices = jax.lax.optimization_barrier((table, indices))
+    return table[indices]
+
+
 def compiler_options(mesh: Any) -> dict[str, str] | None:
     """By default the CPU backend starts every recomputation at once, and holds all results."""
     is_cpu = mesh.devices.flat[0].platform == "cpu"

@@ -20,7 +20,7 @@ from reef_jax.core.releases import Lora
 from reef_jax.model import experts
 from reef_jax.model.architecture import Architecture, LayerKind
 from reef_jax.model.attention import NO_WINDOW, Attend, Stacked, Window
-from reef_jax.model.cpu import project, project_onto_rows
+from reef_jax.model.cpu import project, project_onto_rows, rows_of
 from reef_jax.model.rotary import Rotation, rotate, rotation_at
 from reef_jax.model.sharding import Axes, constrain
 
@@ -321,7 +321,8 @@ class Decoder(Part):
         cache: Sequence[Any] | None = None,
     ) -> Forward:
         settings, shape = self.settings, self.settings.architecture
-        x = TokenTable(settings, name="embed_tokens")()[tokens].astype(settings.dtype)
+        table = TokenTable(settings, name="embed_tokens")()
+        x = rows_of(table, tokens, settings.platform).astype(settings.dtype)
         if shape.family.scales_embedding:
             x *= jnp.asarray(math.sqrt(shape.width), x.dtype)
 
