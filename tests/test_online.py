@@ -17,7 +17,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import reef_jax
 from reef_jax.learning.learner import Learner
 from reef_jax.loop import served_training
+from reef_jax.loop.parts import Parts
+from reef_jax.recipes import find_recipe
 from reef_jax.store.records import Records
+from reef_jax.store.run_directory import RunDirectory
 
 
 @pytest.fixture(scope="module")
@@ -311,6 +314,16 @@ def test_all_parameters_can_learn_while_the_label_judge_stays_the_base_model(
             fates.append([[client.fate(r)[name] for name in ("fate", "judge")] for r in receipts])
         assert client.releases()[0]["metrics"]["teacher/gap"] > 0
     assert fates == [[["trained", "score 1.00"], ["trained", "score -1.00"]]] * 2
+
+
+@pytest.mark.parametrize(("recipe", "held"), [("none", "bfloat16"), ("openclaw", "float32")])
+def test_only_a_server_that_trains_all_parameters_holds_them_in_float32(
+    folder, tmp_path, recipe, held
+):
+    config = served.config_for(folder, {"model.dtype": "bfloat16", "recipe": recipe})
+    with contextlib.ExitStack() as stack:
+        parts = Parts(config, RunDirectory(tmp_path), stack, find_recipe(config), is_served=True)
+        assert {tensor.dtype.name for tensor in parts.base.values()} == {held}
 
 
 def test_a_mesh_serves_and_learns_in_bfloat16(folder, judge, tmp_path, use_devices):

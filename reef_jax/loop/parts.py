@@ -121,7 +121,10 @@ class Parts:
 
     @functools.cached_property
     def base(self) -> Weights:
-        return self.model.load_base(models.base_dtype(self.model.policy))
+        policy, trains = self.model.policy, self.recipe.changes == "weights"
+        return self.model.load_base(
+            models.base_dtype(policy) if trains else policy.settings.frozen_dtype
+        )
 
     @functools.cached_property
     def starting_weights(self) -> Weights:
