@@ -52,6 +52,14 @@ def one_device():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled program maps memory, and past Linux's 65,530 maps the compiler crashes."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+
+
 @pytest.fixture
 def use_devices(monkeypatch):
     def use(count):
