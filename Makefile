@@ -13,7 +13,7 @@ GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 FROZEN := --config.optimizer.learning_rate=0
 
-.PHONY: demo test lint parity models olmo-gsm8k check-pods extras clients proposers must-win methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework harness two-loops scaling bench bench-counts bench-even bench-peers bench-uneven bench-serve install
+.PHONY: demo test lint parity models olmo-gsm8k check-pods extras clients proposers must-win methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework homework-olmo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-even bench-peers bench-uneven bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -112,6 +112,13 @@ homework: install  ## homework_cpu over three seeds, its frozen control, and the
 		--config.data.train="$(GSM8K)/test.jsonl"
 	$(BIN)/python -m reef_jax.experiments.homework.results docs/homework.png runs/homework/*
 
+homework-olmo: install  ## The same with OLMo-2-1B.
+	$(SWEEP) --out=runs/homework_olmo --seeds=0,1,2 -- homework_olmo \
+		--config.data.train="$(GSM8K)/test.jsonl"
+	$(SWEEP) --out=runs/homework_olmo --seeds=0 -- frozen_control:homework_olmo \
+		--config.data.train="$(GSM8K)/test.jsonl"
+	$(BIN)/python -m reef_jax.experiments.homework.results docs/homework-olmo.png runs/homework_olmo/*
+
 harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours, and their table.
 	$(SWEEP) --out=runs/harness --seeds=0,1,2 -- gepa
 	$(BIN)/python third_party/gepa_driver.py runs/harness/gepa_package 0
@@ -124,6 +131,18 @@ proposers: $(VENV)/.dev  ## The forms that need a capable proposer or judge, wit
 two-loops: install  ## The four arms over three seeds, their tables, and the README's picture.
 	$(SWEEP) --out=runs/two_loops --seeds=0,1,2 -- two_loops
 	$(BIN)/reef-jax report runs/two_loops/*-seed*/ --out=runs/two_loops/report.html --picture=docs/two-loops.png
+
+SVAMP_LOOPS = $(SWEEP) --out=runs/two_loops_svamp
+ON_GSM8K = two_loops_svamp --config.two_loops.other="$(GSM8K)/test.jsonl"
+two-loops-svamp: install  ## The same on SVAMP, with GSM8K to show forgetting.
+	$(SVAMP_LOOPS) --seeds=0 -- $(ON_GSM8K)
+	$(SVAMP_LOOPS) --seeds=1,2 -- $(ON_GSM8K) --config.eval.before_from=runs/two_loops_svamp/two_loops_svamp-seed0
+	$(BIN)/reef-jax report runs/two_loops_svamp/*-seed*/ --out=runs/two_loops_svamp/report.html
+
+circles: install  ## Circle packing, with a model that writes programs.
+	$(BIN)/reef-jax run --config=ttt_discover --workdir=runs/circles --config.discover.problem=circle_packing \
+		--config.model.name=HuggingFaceTB/SmolLM2-360M-Instruct --config.model.remat=true --config.steps=3 \
+		--config.data.system_prompt="Reply with the code only." --config.sampling.max_new_tokens=160
 
 recipes: install  ## The other weight recipes, and discovery with its controls.
 	$(SWEEP) --out=runs/recipes -- code_grpo process_rewards sao
