@@ -179,4 +179,6 @@ def test_under_a_schema_the_proposer_must_call_tools_and_cannot_finish_with_noth
     no_manifest, _, no_tree, _ = results(lab.steps()[0])
     assert "not done" in no_manifest and "'new/a' is not a folder" in no_tree
     assert {body["tool_choice"] for _, _, body in lab.proposer.calls} == {"required"}
+    may_finish = ['"finish"' in json.dumps(body["tools"]) for _, _, body in lab.proposer.calls]
+    assert may_finish == [True, True, True, False, True]  # The third call repeated the first.
     assert lab.verdicts() == ["accepted"]

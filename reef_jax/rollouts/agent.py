@@ -7,7 +7,7 @@ import itertools
 import logging
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -229,12 +229,13 @@ class ToolAgent:
 
     def _drive(self, transcript: Transcript) -> Ending:
         is_text, tools = self.config.agent.tool_format == "text", transcript.tools
-        made: list[object] = []
+        made: list[tuple[str, object]] = []
         while True:
             if is_text:
                 reply = transcript.ask(as_plain_chat(transcript.messages, ()))
             else:
-                schemas, required = [t.schema() for t in tools.values()], (*tools,) * self.must_call
+                schemas = [tool.schema() for tool in tools.values()]
+                required = _not_repeated(tools, made) if self.must_call else ()
                 reply = transcript.ask(transcript.messages, schemas, required_tools=required)
             message, calls = reply.message(), reply.tool_calls
             if is_text:
@@ -258,6 +259,12 @@ class ToolAgent:
             *(skill.body for skill in skills if settings.inline_skills),
         ]
         return "\n\n".join(filter(None, parts))
+
+
+def _not_repeated(names: Iterable[str], made: Sequence[tuple[str, object]]) -> list[str]:
+    """A small model goes in circles, so a tool whose last call was a repeat sits out one reply."""
+    repeated = made[-1][0] if made and made[-1] in made[:-1] else None
+    return [name for name in names if name != repeated]
 
 
 def _warn_once(ending: Ending) -> None:

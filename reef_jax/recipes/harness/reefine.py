@@ -32,9 +32,10 @@ from reef_jax.sandbox import scratch_folder
 from reef_jax.store.trees import write_folder
 
 FOLDER = "harness"
-HOW = f"""The files are in {FOLDER}/. Edit them there. check_harness says whether they would be \
-admitted, and try_harness runs the changed assistant on a prompt. Finish with your design: the \
-request in your words, what triggers it, what state it needs, and how to use it."""
+HOW = f"""Edit the files in the folder {FOLDER}/, and keep their layout: a tool called lookup \
+would be {FOLDER}/extensions/lookup.py. check_harness says whether they would be admitted, and \
+try_harness runs the changed assistant on a prompt. Finish with your design: the request in your \
+words, what triggers it, what state it needs, and how to use it."""
 
 
 def edit_as_agent(step: Step, brief: str) -> tuple[Tree, str]:
