@@ -21,15 +21,18 @@ LARGEST_TREE = 1 << 20  # In characters.
 DEEPEST = 16
 LOAD_SECONDS = 30.0
 SHORTEST_KEY = 8  # Local servers take keys such as "x" or "none", which any text may hold.
+# With examples, since a small model writes a placeholder such as NAME as it stands.
 LAYOUT = {
     "rules": "rules.md: text that is always in the system prompt.",
-    "skill": "skills/NAME/SKILL.md: `name: NAME` and `description:` between --- lines, then text.",
-    "skill file": "skills/NAME/OTHER: more text that the skill refers to.",
-    "command": "commands/NAME.md: a prompt that a user calls as /NAME, with $ARGUMENTS.",
+    "skill": "Skills, such as skills/units/SKILL.md: `name: units` and `description:` between --- "
+    "lines, then text.",
+    "skill file": "More text that a skill refers to, such as skills/units/table.md.",
+    "command": "Commands, such as commands/sum.md: a prompt that a user calls as /sum, with "
+    "$ARGUMENTS.",
     "config": "config/agent.json: any of temperature, max_steps, max_tokens and tools.",
-    "code": "extensions/NAME.py: a tool, as a function `run` with annotations and a docstring. "
-    'For example, extensions/double.py could hold: def run(number: int) -> int:\\n    """Doubles a '
-    'number."""\\n    return 2 * number',
+    "code": "Tools, each a file in extensions/ with a function `run` that has annotations and a "
+    "docstring. For example, extensions/double.py could hold: "
+    'def run(number: int) -> int:\\n    """Doubles a number."""\\n    return 2 * number',
     "loop": "loop.py: `run(messages, ask, tool)` returns the answer, in place of the agent's loop. "
     "ask(messages, max_tokens=None, temperature=None) and tool(name, **arguments) return text.",
 }
@@ -57,7 +60,7 @@ class Admission:
 
     def layout(self) -> str:
         """For a prompt."""
-        opening = "These files may be written. For NAME, choose a lower-case name of your own."
+        opening = "These files may be written. Choose lower-case names of your own."
         return "\n".join([opening, *(LAYOUT[kind] for kind in self.kinds)])
 
     def __call__(self, parent: Tree, patch: Patch) -> Tree:
