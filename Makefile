@@ -117,7 +117,7 @@ homework-olmo: install  ## The same with OLMo-2-1B.
 		--config.data.train="$(GSM8K)/test.jsonl"
 	$(SWEEP) --out=runs/homework_olmo --seeds=0 -- frozen_control:homework_olmo \
 		--config.data.train="$(GSM8K)/test.jsonl"
-	$(BIN)/python -m reef_jax.experiments.homework.results docs/homework-olmo.png runs/homework_olmo/*
+	$(BIN)/python -m reef_jax.experiments.homework.results runs/homework_olmo.png runs/homework_olmo/*
 
 harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours, and their table.
 	$(SWEEP) --out=runs/harness --seeds=0,1,2 -- gepa
