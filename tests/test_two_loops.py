@@ -17,7 +17,7 @@ from reef_jax import UserError, load_config
 from reef_jax.core import preemption
 from reef_jax.experiments.two_loops import schedule
 from reef_jax.sampling.local_endpoint import LocalEndpoint
-from reef_jax.store.files import read_json
+from reef_jax.store.files import read_json, write_json
 from reef_jax.store.run_directory import RunDirectory
 
 BUDGET = 48
@@ -88,7 +88,7 @@ def test_another_seed_takes_the_first_scores_of_a_twin_and_of_no_other_run(
     marked = read_json(twin / "frozen/evaluations/sealed.json")
     for task in marked["sides"][0]:
         task["episodes"][0]["score"] = 7.0
-    (twin / "frozen/evaluations/sealed.json").write_text(json.dumps(marked))
+    write_json(twin / "frozen/evaluations/sealed.json", marked)
     same = {"eval.before_from": str(twin), "seed": 1}
     with pytest.raises(UserError, match=r"differs in sampling\.max_new_tokens"):
         reef_jax.run(configured(same | {"sampling.max_new_tokens": 5}), tmp_path / "unlike")
