@@ -15,7 +15,6 @@ def get_config() -> ConfigDict:
     config.two_loops.rounds = 1
     config.two_loops.other = "openai/gsm8k"
     config.two_loops.other_size = 96
-    config.model.dtype = "bfloat16"
     config.data.train = "mawps_asdiv"
     config.data.eval = "svamp"
     config.data.eval_size = 300
