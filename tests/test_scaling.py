@@ -58,6 +58,20 @@ def test_ten_times_the_length_takes_at_most_ten_times_the_workspace(opened, fold
     assert long <= 10.5 * short
 
 
+def test_ten_times_the_context_takes_no_more_workspace_to_prefill(tmp_path):
+    folder = tiny.write_model(tmp_path / "model", max_position_embeddings=20_480)
+
+    def workspace(context):
+        config = tiny.recipe_config("serve", folder, {"server.slots": 2, "server.context": context})
+        work = Workload(config, open_model(config, configured_lora(config)).policy)
+        assert work.cache_tokens >= context
+        return work.phases["prefill"].lower().compile().memory_analysis().temp_size_in_bytes
+
+    short, long = workspace(2048), workspace(20_480)
+    print(f"Bytes for prefill, at 2,048 tokens {short} and at 20,480 {long}")
+    assert long <= 1.1 * short
+
+
 @pytest.mark.parametrize("is_stacked", [False, True])
 def test_no_program_copies_the_pool_of_pages(folder, is_stacked):
     own = {"model.scan_layers": is_stacked, "server.slots": 64, "server.context": 512}
