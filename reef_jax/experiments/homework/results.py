@@ -1,6 +1,6 @@
 """The homework experiment's curves, summary and picture. Only first replies are graded.
 
-python -m reef_jax.experiments.homework.picture OUT.png RUN...
+python -m reef_jax.experiments.homework.results OUT.png RUN...
 """
 
 import io
