@@ -133,10 +133,10 @@ two-loops: install  ## The four arms over three seeds, their tables, and the REA
 	$(BIN)/reef-jax report runs/two_loops/*-seed*/ --out=runs/two_loops/report.html --picture=docs/two-loops.png
 
 SVAMP_LOOPS = $(SWEEP) --out=runs/two_loops_svamp
-ON_GSM8K = two_loops_svamp --config.two_loops.other="$(GSM8K)/test.jsonl"
-two-loops-svamp: install  ## The same on SVAMP, with GSM8K to show forgetting.
-	$(SVAMP_LOOPS) --seeds=0 -- $(ON_GSM8K)
-	$(SVAMP_LOOPS) --seeds=1,2 -- $(ON_GSM8K) --config.eval.before_from=runs/two_loops_svamp/two_loops_svamp-seed0
+two-loops-svamp: install  ## The same on SVAMP, with a task of reasoning-gym to show forgetting.
+	$(BIN)/python -m pip install --quiet --editable ".[reasoning-gym]"
+	$(SVAMP_LOOPS) --seeds=0 -- two_loops_svamp
+	$(SVAMP_LOOPS) --seeds=1,2 -- two_loops_svamp --config.eval.before_from=runs/two_loops_svamp/two_loops_svamp-seed0
 	$(BIN)/reef-jax report runs/two_loops_svamp/*-seed*/ --out=runs/two_loops_svamp/report.html
 
 circles: install  ## Circle packing, with a model that writes programs.

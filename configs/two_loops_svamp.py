@@ -1,8 +1,9 @@
-"""With 512 rollouts to spend, is SVAMP better served by changing the harness, the weights, or both?
+"""With 384 rollouts to spend, is SVAMP better served by changing the harness, the weights, or both?
 
 reef-jax run --config=two_loops_svamp --workdir=runs/two_loops_svamp
 
-Both loops learn on MAWPS and ASDiv-A, and neither sees SVAMP or GSM8K.
+Both loops learn on MAWPS and ASDiv-A, and neither sees SVAMP. The tasks that show forgetting are
+reasoning-gym's, so it needs the extra of that name.
 """
 
 from ml_collections import ConfigDict
@@ -11,9 +12,10 @@ from reef_jax.configs import two_loops
 
 def get_config() -> ConfigDict:
     config = two_loops.get_config()
-    config.two_loops.budget = 512
+    config.two_loops.budget = 384
     config.two_loops.rounds = 1
-    config.two_loops.other = "openai/gsm8k"
+    # This model gets next to nothing of GSM8K right, so it would have nothing there to forget.
+    config.two_loops.other = "reasoning_gym:chain_sum(max_terms=2, max_digits=3)"
     config.two_loops.other_size = 96
     config.data.train = "mawps_asdiv"
     config.data.eval = "svamp"
