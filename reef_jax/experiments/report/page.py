@@ -173,9 +173,9 @@ def main_picture(runs: Sequence[Run]) -> bytes | None:
         left.plot([], color=colour, label=f" {name} (moved: {verdicts})")
         _draw(left, [run.held_out for run in own], colour, end)
         _draw(right, [run.other_family if has_other else run.training for run in own], colour, end)
-    left.set(title="Held-out accuracy", ylim=(0, 1.02))
+    left.set(title="Held-out accuracy", ylim=_from_zero(left))
     if has_other:
-        right.set(title="Accuracy on another family of tasks", ylim=(0, 1.02))
+        right.set(title="Accuracy on another family of tasks", ylim=_from_zero(right))
     else:
         right.set(title="Score of each training batch")
     left.legend(frameon=False, loc="lower right")
@@ -217,6 +217,11 @@ def _draw(panel: Axes, seeds: Sequence[Sequence[Point]], colour: str, end: float
         panel.plot(rollouts, scores, "o-", color=colour, lw=2.2, markersize=4)
         if not rollouts.any():
             panel.hlines(scores[0], 0, end, color=colour, linestyle="--")
+
+
+def _from_zero(panel: Axes) -> tuple[float, float]:
+    """So that a small gain looks small, yet low scores do not leave the panel empty."""
+    return 0, float(np.clip(1.15 * panel.dataLim.ymax, 0.1, 1.02))
 
 
 def _png(figure: Figure) -> bytes:
