@@ -13,7 +13,7 @@ GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 FROZEN := --config.optimizer.learning_rate=0
 
-.PHONY: demo test lint parity models olmo-gsm8k check-pods extras clients proposers must-win methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework homework-olmo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-even bench-peers bench-uneven bench-serve install
+.PHONY: demo test lint parity models olmo-gsm8k check-pods extras clients newcomer proposers must-win methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework homework-olmo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-even bench-peers bench-uneven bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -64,6 +64,10 @@ $(CLIENTS)/.installed: third_party/clients/requirements.txt third_party/clients/
 	cp third_party/clients/package.json $(CLIENTS)
 	npm install --prefix $(CLIENTS)
 	touch $@
+
+newcomer: $(VENV)/.dev  ## The tutorial and the README, from a wheel and from a git URL. SHORT=1 cuts their runs short.
+	$(BIN)/python tests/newcomer.py wheel $(if $(SHORT),--short)
+	$(BIN)/python tests/newcomer.py git $(if $(SHORT),--short)
 
 stress: $(VENV)/.dev  ## 2,000 requests during training, and twenty kill -9s.
 	$(BIN)/pytest -n 2 -m long -rP --show-capture=stdout
