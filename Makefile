@@ -160,6 +160,7 @@ recipes: install  ## The other weight recipes, and discovery with its controls.
 	$(SWEEP) --out=runs/recipes -- distil --config.harness.folder=runs/recipes/harness
 
 must-win: $(VENV)/.dev  ## SAO's critic and TTT-Discover, on problems at which correct code must win.
+	$(BIN)/reef-jax sample Hello --config=ttt_discover  # This downloads the model, since the tests are offline.
 	$(BIN)/pytest -n 2 -m must_win -rP --show-capture=stdout
 
 bench-serve: install  ## The server's tokens a second, for one client and for 16.
