@@ -81,6 +81,17 @@ def test_the_commands_run_in_the_order_of_the_manual(cli, examples, tmp_path):
     assert {"run", "sample", "audit", "export", "report", "agent"} <= {c[0] for c in commands}
 
 
+def test_the_default_reward_trains_on_the_tutorials_own_task_file(cli, examples, tmp_path):
+    rows = re.search(r"```text\n(question,.*?)```", MANUAL, re.DOTALL)[1]
+    (tmp_path / "my_tasks.csv").write_text(rows)
+    shown = cli("tasks", "my_tasks.csv")
+    assert (shown.code, len(shown.out.splitlines())) == (0, len(rows.splitlines()) - 1), shown.err
+    model = served.write_reciter(tmp_path / "model", [b"7"])
+    own = {"model.name": model, "data.train": "my_tasks.csv", "steps": 1}
+    summary = reef_jax.run(load_config("quickstart", own), "runs/mine")
+    assert summary["steps"] == 1
+
+
 def test_the_example_program_trains_in_at_most_twenty_lines(examples, folder, monkeypatch, capsys):
     def small(name, changes):
         return tiny.recipe_config(name, folder, changes | {"data.eval_size": 2, "steps": 1})
