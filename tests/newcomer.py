@@ -80,7 +80,7 @@ def answer_of(server, method, url, body):
             time.sleep(1)
         else:
             return reply.raise_for_status().text
-    raise SystemExit(f"Nothing answered at {url}.")
+    raise httpx.ConnectError(f"Nothing answered at {url}.")
 
 
 def follow(command, home, environment):
@@ -108,11 +108,17 @@ def main():
         clean["SOURCE"] = source_to_install(options.source, home)
         install = blocks(TUTORIAL, "sh")[0].replace("PATH_TO_THE_CHECKOUT", '--quiet "$SOURCE"')
         subprocess.run(["bash", "-e", "-c", install], cwd=home, env=clean, check=True)
+        failed = []
         for command in (sized(each, options.short) for each in commands()):
             print(f"$ {command}", flush=True)
             began = time.monotonic()
-            follow(command, home, clean)
+            try:
+                follow(command, home, clean)
+            except (subprocess.CalledProcessError, httpx.HTTPError) as error:
+                failed.append(f"{command}\n    {error}")
             print(f"It took {time.monotonic() - began:.0f} s.", flush=True)
+    if failed:
+        raise SystemExit("\n".join(["These failed:", *failed]))
 
 
 if __name__ == "__main__":
