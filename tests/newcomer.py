@@ -21,10 +21,11 @@ SHORT_TRAINING = "--config.steps=2 --config.data.eval_size=8"
 SHORT_SEARCH = (
     "--config.data.eval_size=8 --config.search.select_size=4 --config.two_loops.other_size=4"
 )
+SHORT_ARMS = "--config.two_loops.budget=32 --config.two_loops.rounds=1"
 # These two are always cut short, since targets of their own run them at full size.
 EXPERIMENTS = {
     "--config=gepa": f"{SHORT_SEARCH} --config.steps=2",
-    "--config=two_loops": f"{SHORT_SEARCH} --config.two_loops.budget=32",
+    "--config=two_loops": f"{SHORT_SEARCH} {SHORT_ARMS}",
 }
 CHAT = {"model": "reef", "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 8}
 # Commands that do not end, each with a request that it must answer.
