@@ -132,16 +132,16 @@ harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours
 proposers: $(VENV)/.dev  ## The forms that need a capable proposer or judge, with SmolLM3-3B. It needs 16 GB.
 	$(BIN)/python tests/real_forms.py runs/proposers
 
-two-loops: install  ## The four arms over three seeds, their tables, and the README's picture.
+two-loops: install  ## The four arms on generated tasks, over three seeds, and their tables.
 	$(SWEEP) --out=runs/two_loops --seeds=0,1,2 -- two_loops
-	$(BIN)/reef-jax report runs/two_loops/*-seed*/ --out=runs/two_loops/report.html --picture=docs/two-loops.png
+	$(BIN)/reef-jax report runs/two_loops/*-seed*/ --out=runs/two_loops/report.html
 
 SVAMP_LOOPS = $(SWEEP) --out=runs/two_loops_svamp
-two-loops-svamp: install  ## The same on SVAMP, with a task of reasoning-gym to show forgetting.
+two-loops-svamp: install  ## The same on SVAMP, with a task of reasoning-gym to show forgetting, and the README's picture.
 	$(BIN)/python -m pip install --quiet --editable ".[reasoning-gym]"
 	$(SVAMP_LOOPS) --seeds=0 -- two_loops_svamp
 	$(SVAMP_LOOPS) --seeds=1,2 -- two_loops_svamp --config.eval.before_from=runs/two_loops_svamp/two_loops_svamp-seed0
-	$(BIN)/reef-jax report runs/two_loops_svamp/*-seed*/ --out=runs/two_loops_svamp/report.html
+	$(BIN)/reef-jax report runs/two_loops_svamp/*-seed*/ --out=runs/two_loops_svamp/report.html --picture=docs/two-loops.png
 
 circles: install  ## Circle packing, with a model that writes programs.
 	$(BIN)/reef-jax run --config=ttt_discover --workdir=runs/circles --config.discover.problem=circle_packing \
