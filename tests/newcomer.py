@@ -5,6 +5,7 @@ python tests/newcomer.py wheel|git [--short]
 """
 
 import argparse
+import contextlib
 import os
 import re
 import subprocess
@@ -75,12 +76,11 @@ def sized(command, short):
 def answer_of(server, method, url, body):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
-        try:
+        with contextlib.suppress(httpx.ConnectError):
             reply = httpx.request(method, url, json=body, timeout=PATIENCE_SECONDS, trust_env=False)
-        except httpx.ConnectError:
-            time.sleep(1)
-        else:
-            return reply.raise_for_status().text
+            if reply.status_code != httpx.codes.SERVICE_UNAVAILABLE:  # Until it has compiled.
+                return reply.raise_for_status().text
+        time.sleep(1)
     raise httpx.ConnectError(f"Nothing answered at {url}.")
 
 
