@@ -81,7 +81,7 @@ def answer_of(server, method, url, body):
             if reply.status_code != httpx.codes.SERVICE_UNAVAILABLE:  # Until it has compiled.
                 return reply.raise_for_status().text
         time.sleep(1)
-    raise httpx.ConnectError(f"Nothing answered at {url}.")
+    raise httpx.ConnectError(f"No server became ready at {url}.")
 
 
 def follow(command, home, environment):
