@@ -6,6 +6,7 @@ python tests/newcomer.py wheel|git [--short]
 
 import argparse
 import contextlib
+import json
 import os
 import re
 import subprocess
@@ -34,6 +35,7 @@ SERVERS = {
     "tensorboard": ("GET", "http://127.0.0.1:6006/data/runs", None),
     "reef-jax serve": ("POST", "http://127.0.0.1:8900/v1/chat/completions", CHAT),
 }
+TRAINING_RUNS = ("quickstart", "own", "ranks", "mine")
 PATIENCE_SECONDS = 600
 
 
@@ -97,6 +99,14 @@ def follow(command, home, environment):
             server.terminate()
 
 
+def runs_that_moved_nothing(home):
+    """An example whose reward is out of the model's reach exits with 0 all the same."""
+    for name in TRAINING_RUNS:
+        summary = home / "runs" / name / "summary.json"
+        if not summary.exists() or not json.loads(summary.read_text())["parameters_moved"]:
+            yield f"runs/{name}\n    No parameter moved."
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", choices=("wheel", "git"))
@@ -118,6 +128,7 @@ def main():
             except (subprocess.CalledProcessError, httpx.HTTPError) as error:
                 failed.append(f"{command}\n    {error}")
             print(f"It took {time.monotonic() - began:.0f} s.", flush=True)
+        failed += runs_that_moved_nothing(home)
     if failed:
         raise SystemExit("\n".join(["These failed:", *failed]))
 
