@@ -119,7 +119,7 @@ homework: install  ## homework_cpu over three seeds, its frozen control, and the
 homework-olmo: install  ## The same with OLMo-2-1B.
 	$(SWEEP) --out=runs/homework_olmo --seeds=0,1,2 -- homework_olmo \
 		--config.data.train="$(GSM8K)/test.jsonl"
-	$(SWEEP) --out=runs/homework_olmo --seeds=0 -- frozen_control:homework_olmo \
+	$(SWEEP) --out=runs/homework_olmo --seeds=0,1,2 -- frozen_control:homework_olmo \
 		--config.data.train="$(GSM8K)/test.jsonl"
 	$(BIN)/python -m reef_jax.experiments.homework.results runs/homework_olmo.png runs/homework_olmo/*
 
