@@ -47,3 +47,33 @@ quoted() {
 run() {
   if [[ $dry_run ]]; then quoted "$@" && echo; else "$@"; fi
 }
+
+# Fills `secrets` with the names in --secrets. Each must be an exported variable of this shell.
+# Their values are never part of a command line, and `set -x` does not show them.
+secrets=() secrets_file=""
+find_secrets() {
+  local - name
+  set +x
+  IFS=, read -ra secrets <<<"${option[secrets]}"
+  for name in "${secrets[@]}"; do
+    # The word is not repeated, since it may be a secret that was given in place of its name.
+    [[ $name =~ ^[A-Za-z_][A-Za-z0-9_]*$ && $(printenv "$name") ]] ||
+      usage "--secrets takes the names of exported variables, such as HF_TOKEN. One is not set."
+  done
+}
+
+# Writes a line for each secret to `secrets_file`, which only this user can read, and which is
+# deleted on exit. The format gets its name and its value. A dry run writes nothing.
+write_secrets() {
+  local - name folder
+  set +x
+  folder=$(mktemp -d)
+  secrets_file=$folder/reef-jax.secrets
+  # shellcheck disable=SC2064
+  trap "rm -r $(quoted "$folder")" EXIT
+  [[ -z $dry_run ]] || return 0
+  for name in "${secrets[@]}"; do
+    # shellcheck disable=SC2059
+    (umask 077 && printf "$1" "$name" "$(printenv "$name")" >>"$secrets_file")
+  done
+}

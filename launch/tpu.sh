@@ -2,14 +2,16 @@
 # A TPU VM or pod slice, through a queued resource. After a preemption, run it again to resume.
 #
 #   launch/tpu.sh [--dry-run] --name=N --zone=Z --type=v5litepod-16 --wheel=dist/reef_jax-0.1.0-py3-none-any.whl
-#     [--project=P] [--spot] [--runtime=R] [--files=FOLDER] -- run --config=C --workdir=gs://BUCKET/RUN
+#     [--project=P] [--spot] [--runtime=R] [--files=FOLDER] [--secrets=HF_TOKEN,NAME]
+#     -- run --config=C --workdir=gs://BUCKET/RUN
 #
 # FOLDER holds your own configs, rewards and tasks, and becomes the working directory on each host.
 # The job is detached, and logs to ~/reef-jax.log there. Delete the slice yourself when it is done.
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
-option=([name]="?" [zone]="?" [type]="?" [wheel]="?" [project]="" [spot]=no [runtime]="" [files]="")
+option=([name]="?" [zone]="?" [type]="?" [wheel]="?" [project]="" [spot]=no [runtime]="" [files]="" [secrets]="")
 parse "$@"
+find_secrets
 
 declare -A runtimes=([v4]=tpu-ubuntu2204-base [v5litepod]=v2-alpha-tpuv5-lite [v5p]=v2-alpha-tpuv5 [v6e]=v2-alpha-tpuv6e)
 name=${option[name]} type=${option[type]/#v5e-/v5litepod-} wheel=${option[wheel]} files=${option[files]}
@@ -50,5 +52,11 @@ on_workers "flock --nonblock reef-jax.lock true && timeout 600 sh -c 'until sudo
 && sudo apt-get -o DPkg::Lock::Timeout=600 install -qy bubblewrap \
 && python3 -m pip install -q --user uv && python3 -m uv venv -q --allow-existing --python 3.11 reef-venv \
 && python3 -m uv pip install -q --python reef-venv --reinstall-package reef_jax $(quoted "./$(basename "$wheel")[tpu]")"
-on_workers "cd $(quoted "./${files:+$(basename "$(realpath "$files")")}") && { REEF_CLUSTER=auto setsid nohup \
+take_secrets=""
+if ((${#secrets[@]})); then # Each host deletes the file once the job's shell has read it.
+  write_secrets 'export %s=%q\n'
+  run "${vm[@]}" scp "$secrets_file" "$name:" "${place[@]}" --worker=all
+  take_secrets=". ~/reef-jax.secrets && rm ~/reef-jax.secrets && "
+fi
+on_workers "${take_secrets}cd $(quoted "./${files:+$(basename "$(realpath "$files")")}") && { REEF_CLUSTER=auto setsid nohup \
 flock --nonblock ~/reef-jax.lock ~/reef-venv/bin/reef-jax $(quoted "${arguments[@]}") >>~/reef-jax.log 2>&1 </dev/null & }"

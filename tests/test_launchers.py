@@ -22,7 +22,12 @@ import json, os, pathlib, sys
 home = pathlib.Path(os.environ["HOME"])
 name = pathlib.Path(sys.argv[0]).name
 given = sys.stdin.read() if name == "sbatch" else ""
-variables = {{k: v for k, v in os.environ.items() if k.startswith(("REEF_", "JAX_NUM"))}}
+variables = {{k: v for k, v in os.environ.items() if k.startswith(("REEF_", "JAX_NUM", "HF_"))}}
+for word in sys.argv:
+    if word.endswith("reef-jax.secrets") and "--command" not in word:
+        path = pathlib.Path(word.removeprefix("--env-file="))
+        given = [path.read_text(), path.stat().st_mode & 0o777, str(path)]
+        (home / path.name).write_text(given[0])
 with open(home / "calls", "a") as log:
     print(json.dumps([[name, *sys.argv[1:]], given, variables]), file=log)
 if "describe" in sys.argv:
@@ -47,11 +52,15 @@ def shell(tmp_path):
         "REEF_POLL_SECONDS": "0",
     }
 
-    def run(*command, code=0):
+    def run(*command, code=0, **variables):
         """Returns the calls that it led to."""
         (tmp_path / "calls").write_text("")
         done = subprocess.run(
-            ["bash", *command], env=environment, cwd=tmp_path, capture_output=True, text=True
+            ["bash", *command],
+            env=environment | variables,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
         )
         assert done.returncode == code, done.stderr
         run.output = done.stdout + done.stderr
@@ -125,7 +134,7 @@ def test_slurm_runs_one_task_for_each_gpu_under_srun(shell):
     ]
     [(job, _, variables)] = shell("-c", script)
     assert (job, variables["REEF_CLUSTER"]) == (
-        ["srun", "--kill-on-bad-exit=1", "reef-jax", *JOB],
+        ["srun", "--kill-on-bad-exit=1", "--cpus-per-task=8", "reef-jax", *JOB],
         "auto",
     )
 
@@ -170,3 +179,42 @@ def test_a_dry_run_calls_nothing_and_a_mistake_is_named(shell, launcher):
     assert "reef-jax" in shell.output and "mine.py" in shell.output
     assert not shell(*launcher, "--zoen=z", "--", *JOB, code=2)
     assert "Unknown option --zoen=z" in shell.output
+
+
+@pytest.mark.parametrize("launcher", [TPU, GKE, SLURM])
+@pytest.mark.parametrize("is_dry", [False, True])
+def test_a_secret_is_in_no_command_line_or_log_even_under_xtrace(shell, tmp_path, launcher, is_dry):
+    (tmp_path / "states").write_text("ACTIVE")
+    flags = ["--secrets=HF_TOKEN", *["--dry-run"] * is_dry]
+    calls = shell("-x", *launcher, *flags, "--", *JOB, HF_TOKEN="hf_hidden")
+    assert bool(calls) != is_dry
+    assert "hf_hidden" not in shell.output + str([call for call, _, _ in calls])
+
+
+def test_a_secret_reaches_a_slices_job_whole_and_leaves_no_file(shell, tmp_path):
+    (tmp_path / "states").write_text("ACTIVE")
+    *_, sent, start = shell(*TPU, "--secrets=HF_TOKEN", "--", *JOB, HF_TOKEN=AWKWARD)
+    _, mode, path = sent[1]
+    [(_, _, variables)] = shell("-c", start[0][-1].removeprefix("--command=") + "; wait")
+    assert (variables["HF_TOKEN"], mode) == (AWKWARD, 0o600)
+    assert not Path(path).exists() and not (tmp_path / "reef-jax.secrets").exists()
+
+
+def test_xpk_reads_secrets_from_a_private_file_and_slurm_from_the_environment(shell):
+    both = ["--secrets=HF_TOKEN,HF_OTHER", "--", *JOB]
+    [(_, (text, mode, path), _)] = shell(*GKE, *both, HF_TOKEN="a b", HF_OTHER="c=d")
+    assert (text, mode, Path(path).exists()) == ("HF_TOKEN=a b\nHF_OTHER=c=d\n", 0o600, False)
+    [(call, _, variables)] = shell(*SLURM, *both, HF_TOKEN="a b", HF_OTHER="c=d")
+    assert (call[-1], variables["HF_TOKEN"]) == ("--export=ALL", "a b")
+
+
+@pytest.mark.parametrize("value", ['a"b', "a\\b", "a\nb"])
+def test_a_secret_that_xpk_would_change_is_refused(shell, value):
+    assert not shell(*GKE, "--secrets=HF_TOKEN", "--", *JOB, code=2, HF_TOKEN=value)
+    assert "XPK cannot pass HF_TOKEN" in shell.output
+
+
+@pytest.mark.parametrize("given", ["hf_hidden", "HF_TOKEN=hf_hidden"])
+def test_a_value_in_place_of_a_secrets_name_is_refused_and_not_repeated(shell, given):
+    assert not shell(*SLURM, f"--secrets={given}", "--", *JOB, code=2)
+    assert "names of exported variables" in shell.output and "hf_hidden" not in shell.output
