@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from orbax.checkpoint import StandardCheckpointHandler
+from orbax.checkpoint.path import atomicity, atomicity_defaults
 
 from reef_jax import RunError, UserError
 from reef_jax.checkpoints.audit import audit
@@ -45,6 +46,19 @@ def test_what_a_crash_left_of_a_save_is_passed_over_and_can_be_saved_again(tmp_p
     assert Checkpoints(tmp_path, keep=2).latest_step() == 1
     save(tmp_path, [2, 3])
     assert Checkpoints(tmp_path, keep=2).latest_step() == 3
+
+
+def test_in_a_bucket_a_step_without_its_commit_file_is_deleted(tmp_path, monkeypatch):
+    # A bucket cannot rename, so there Orbax writes in place, and then adds a file.
+    monkeypatch.setattr(
+        atomicity_defaults,
+        "get_default_temporary_path_class",
+        lambda *_, **__: atomicity.CommitFileTemporaryPath,
+    )
+    save(tmp_path, [1, 2])
+    (tmp_path / "2" / atomicity.COMMIT_SUCCESS_FILE).unlink()
+    assert Checkpoints(tmp_path, keep=2).latest_step() == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["1"]
 
 
 def test_a_save_that_fails_in_the_background_raises_and_keeps_the_last_one(tmp_path, monkeypatch):

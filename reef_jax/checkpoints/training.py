@@ -71,8 +71,13 @@ class Checkpoints:
 
 @hosts.on_leader
 def _remove_unfinished(folder: epath.Path) -> None:
-    """Orbax would take an empty folder named like a step for that step's checkpoint."""
+    """Deletes what a crash left of a save.
+
+    On a disk that is a temporary folder. In a bucket it is the step's own folder, without the file
+    that marks it as whole. Orbax would also take an empty folder for a step's checkpoint.
+    """
     for path in children(folder):
-        is_empty_step = path.name.isdigit() and path.is_dir() and not children(path)
-        if is_empty_step or ".orbax-checkpoint-tmp" in path.name:
+        is_step = path.name.isdigit() and path.is_dir()
+        is_unfinished = is_step and (not children(path) or ocp.path.step.is_path_temporary(path))
+        if is_unfinished or ".orbax-checkpoint-tmp" in path.name:
             path.rmtree()
