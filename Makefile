@@ -8,19 +8,25 @@ LLAMA_CPP := .venv-llama-cpp
 LIBTPU := .venv-libtpu
 PEERS := .venv-peers
 CLIENTS := .venv-clients
+CUDA := .venv-cuda
+NEWEST := .venv-newest
+NEWER_PYTHON ?= $$(.ci/newer-python)
+# The JAX of `make check-gpus`: the last that compiles cuDNN's calls without a driver.
+GPU_JAX ?= 0.11.2
 # A folder with gsm8k/train.jsonl and gsm8k/test.jsonl; docs/development.md says where to get them.
 GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 FROZEN := --config.optimizer.learning_rate=0
 
-.PHONY: demo test lint parity models olmo-gsm8k check-pods extras clients newcomer proposers must-win methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework homework-olmo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-even bench-peers bench-uneven bench-serve install
+.PHONY: demo test lint parity models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework homework-olmo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-even bench-peers bench-uneven bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
 
 test: $(VENV)/.dev
+	.ci/bubblewrap
 	$(BIN)/python -m compileall -q reef_jax  # Many tests start a process, which would compile it anew.
-	$(BIN)/pytest -n 2 -m "not (parity or long or must_win or pods or extras or clients or large)"
+	$(BIN)/pytest -n 2 -m "not (parity or long or must_win or pods or gpus or extras or clients or large)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -41,10 +47,26 @@ olmo-gsm8k: install  ## OLMo-2-1B's published GSM8K figure.
 	$(BIN)/reef-jax eval --config=gsm8k_olmo --replies=runs/olmo-gsm8k.json --config.data.eval="$(GSM8K)/test.jsonl"
 
 check-pods: $(VENV)/.dev  ## Several processes, the TPU compiler and the launchers, with only loopback.
-	shellcheck --external-sources --source-path=SCRIPTDIR launch/*.sh .ci/run
+	shellcheck --external-sources --source-path=SCRIPTDIR launch/*.sh .ci/*
 	$(MAKE) $(VENV)/.libtpu || { echo "NO LIBTPU: the TPU compiler's tests cannot run." >&2; test -z "$(NEED_LIBTPU)"; }
 	REEF_LIBTPU=$(abspath $(LIBTPU)) bwrap --dev-bind / / --unshare-net --unshare-uts --hostname localhost \
 		$(BIN)/pytest -n 2 -m pods -rsP --show-capture=stdout
+
+check-gpus: $(CUDA)/.jax-$(GPU_JAX)  ## Compiles for GPUs that are not here, and counts what the programs do.
+	JAX_PLATFORMS=cpu JAX_ENABLE_COMPILATION_CACHE=false XLA_FLAGS="$$XLA_FLAGS --xla_gpu_mock_custom_calls=true" \
+		$(CUDA)/bin/pytest -n 2 tests/test_gpus.py -rsP --show-capture=stdout
+
+$(CUDA)/.jax-$(GPU_JAX): setup.cfg
+	test -d $(CUDA) || $(NEWER_PYTHON) -m venv $(CUDA)
+	$(CUDA)/bin/python -m pip install --quiet --editable ".[cuda,dev]" "jax==$(GPU_JAX)"
+	rm -f $(CUDA)/.jax-* && touch $@
+
+NEWEST_TESTS := kernels kernel_checks pages model families meshes overlap draw step checkpoints
+check-newest:  ## The kernels' and the models' tests on the newest JAX, where a deprecation is an error.
+	test -d $(NEWEST) || $(NEWER_PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet --upgrade --editable ".[dev]" jax
+	$(NEWEST)/bin/python -c 'import jax, sys; print("JAX", jax.__version__, "on Python", sys.version)'
+	$(NEWEST)/bin/pytest -n 2 $(NEWEST_TESTS:%=tests/test_%.py)
 
 extras: $(VENV)/.dev $(PEERS)/.installed  ## The optional extras, against the real packages, with only loopback.
 	$(BIN)/python -m pip install --quiet --editable ".[openenv,reasoning-gym,wandb]"
@@ -186,11 +208,12 @@ bench-uneven: install $(REFERENCE)/.installed  ## Log-normal lengths, beside the
 		git archive 4107e5e reef_jax configs | tar -x -C $$old && mv $$old/configs $$old/reef_jax && \
 		$(COMPARE) --release=$$old --rounds=$(ROUNDS) --steps=2
 
-# It installs nothing, since the machine may have no network. TINY=1 tries it on a CPU.
+# It installs nothing, since the machine may have no network. TINY=1 tries it on a CPU, and
+# ONLY=check, choice or peer runs a third of it.
 GPU_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 TORCH_PYTHON ?= $(if $(wildcard $(REFERENCE)/.installed),$(REFERENCE)/bin/python,$(GPU_PYTHON))
-gpu-check:  ## cuDNN against XLA, a served update, and a step's time beside PyTorch's.
-	$(GPU_PYTHON) third_party/gpu_check.py --torch_python=$(TORCH_PYTHON) $(if $(TINY),--tiny)
+gpu-check:  ## Each kernel against XLA, learning, the time of each choice, and PyTorch's step.
+	$(GPU_PYTHON) third_party/gpu_check.py --torch_python=$(TORCH_PYTHON) $(if $(TINY),--tiny --seconds=5000) $(if $(ONLY),--only $(ONLY))
 
 counts: $(VENV)/.dev  ## The size of the source, and the files that a GRPO step calls.
 	$(BIN)/python tests/counts.py

@@ -1,4 +1,5 @@
 import functools
+import importlib.metadata
 import itertools
 import json
 import logging
@@ -19,12 +20,13 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not os.environ.get("REEF_REFERENCE_PYTHON"):  # Only the parity tests download a model.
     os.environ["HF_HUB_OFFLINE"] = "1"
     # Tiny models spend their time compiling. The parity tests keep XLA's defaults.
-    os.environ.setdefault(
-        "XLA_FLAGS",
-        "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
-        "--xla_cpu_parallel_codegen_split_count=1",
-    )
-    os.environ["XLA_FLAGS"] += " --xla_gpu_deterministic_ops=true"  # For exact resumes on a GPU.
+    _flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones abort on this flag.
+        _flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", _flags)
+    # For exact resumes on a GPU. `make check-gpus` has none, and compiles what users would get.
+    if os.environ.get("JAX_PLATFORMS") != "cpu":
+        os.environ["XLA_FLAGS"] += " --xla_gpu_deterministic_ops=true"
 
 import hypothesis
 import jax
@@ -33,7 +35,9 @@ import searches
 import tiny
 
 import reef_jax
+from reef_jax import sandbox
 from reef_jax.cli.main import main
+from reef_jax.core.errors import UserError
 from reef_jax.loop import models
 from reef_jax.model.sharding import make_mesh
 
@@ -42,6 +46,31 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 Result = namedtuple("Result", "code out err")
+
+
+@functools.cache
+def sandbox_fault():
+    """Why the sandbox cannot start on this machine, or nothing if it can."""
+    try:
+        sandbox.Sandbox(reef_jax.load_config("base").sandbox).check()
+    except UserError as error:
+        return str(error).removesuffix(sandbox.WAY_OUT).strip()
+    return ""
+
+
+def pytest_configure():
+    if os.environ.get("REEF_NEED_SANDBOX") and sandbox_fault():
+        raise pytest.UsageError(f"REEF_NEED_SANDBOX is set, but: {sandbox_fault()}")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("sandbox") and sandbox_fault():
+        pytest.skip("needs the sandbox")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if fault := sandbox_fault():
+        terminalreporter.write_line(f"The sandbox's tests were SKIPPED. {fault}", yellow=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -62,6 +62,7 @@ def mender(body):
 
 
 @pytest.mark.parametrize(("steps", "ending"), [(12, "answer"), (1, "step_limit")])
+@pytest.mark.sandbox
 def test_it_sees_a_test_fail_mends_the_file_and_passes_but_not_in_one_step(
     agent, tmp_path, steps, ending
 ):
@@ -78,6 +79,7 @@ def test_it_sees_a_test_fail_mends_the_file_and_passes_but_not_in_one_step(
     assert agent.log[-1]["completion_tokens"] == 3 * min(steps, 4)
 
 
+@pytest.mark.sandbox
 def test_each_kind_of_harness_file_changes_the_trace(agent):
     script = [call("read_skill", name="sums"), call("double", n=21), completion("42")]
     harness = {
@@ -105,6 +107,7 @@ def test_each_kind_of_harness_file_changes_the_trace(agent):
     assert [result[:23] for result in agent.results] == ["Error: There is no tool"] * 2
 
 
+@pytest.mark.sandbox
 def test_mistakes_come_back_as_results_and_no_state_crosses_episodes(agent):
     broken = completion("", tool_calls=[{"function": {"name": "python", "arguments": "{"}}])
     script = [
@@ -132,11 +135,13 @@ def test_mistakes_come_back_as_results_and_no_state_crosses_episodes(agent):
     )
 
 
+@pytest.mark.sandbox
 def test_repeating_a_call_brings_reminders(agent):
     agent(lambda body: call("list_files"))
     assert [at + 1 for at, result in enumerate(agent.results) if "same call" in result] == [3, 5, 8]
 
 
+@pytest.mark.sandbox
 def test_in_the_text_form_a_fenced_block_or_a_tag_is_a_call(agent):
     tagged = '<tool_call>{"name": "search_files", "arguments": {"text": "42"}}</tool_call>'
     script = [
@@ -160,10 +165,12 @@ def test_in_the_text_form_a_fenced_block_or_a_tag_is_a_call(agent):
         ([completion("The answer i", "length")], "length"),
     ],
 )
+@pytest.mark.sandbox
 def test_other_endings_are_named(agent, script, ending):
     assert json.loads(agent(script, "--config.agent.timeout=1.5").out)["end_reason"] == ending
 
 
+@pytest.mark.sandbox
 def test_faults_that_may_pass_are_retried_and_none_becomes_an_answer(agent, monkeypatch):
     monkeypatch.setenv("THEIR_KEY", "very-secret")
     assert agent([(429, {}), (503, {}), (408, {}), completion("fine")]).code == 0
@@ -264,12 +271,14 @@ def test_an_outside_agent_gets_the_harness_and_the_prompt_as_one_argument(
     assert json.loads(agent([], *flags).out)["end_reason"] == "crash"
 
 
+@pytest.mark.sandbox
 def test_a_local_model_calls_tools_through_the_engine(cli, tmp_path):
     model = served.write_reciter(tmp_path / "model", [b"```python\n", b"print(6 * 7)\n```"])
     done = cli("agent", "Go.", f"--config.model.name={model}", "--config.agent.max_steps=2")
     assert done.err.count("42\n") == 2
 
 
+@pytest.mark.sandbox
 def test_with_a_url_the_agent_does_not_import_jax():
     code = "import sys; sys.modules['jax'] = None; import reef_jax.__main__"
     with served.provider(lambda body: completion("hello")) as model:
@@ -277,6 +286,7 @@ def test_with_a_url_the_agent_does_not_import_jax():
         assert subprocess.check_output(command, text=True) == "hello\n"
 
 
+@pytest.mark.sandbox
 def test_a_harnesss_own_loop_calls_the_model_and_tools_within_the_limits(agent):
     loop = """def run(messages, ask, tool):
     plan = ask(messages, max_tokens=10**6, temperature=0.5)
@@ -297,6 +307,7 @@ def test_a_harnesss_own_loop_calls_the_model_and_tools_within_the_limits(agent):
         ("import os; os._exit(0)", "crash"),
     ],
 )
+@pytest.mark.sandbox
 def test_a_loops_own_faults_are_endings_and_an_outage_is_not(agent, line, ending):
     tree = {"loop.py": f"def run(messages, ask, tool):\n    {line}"}
     limit = [f"--config.agent.timeout={1 if ending == 'timeout' else 60}"]

@@ -29,10 +29,12 @@ def score(program, task=TASK, name="code_partial", **limits):
     "reply",
     [RIGHT, f"So:\n```python\n{RIGHT}```\nUse it:\n```python\nprint(f(1))\n```", f"```\n{RIGHT}"],
 )
+@pytest.mark.sandbox
 def test_a_right_solution_scores_however_it_is_wrapped(reply):
     assert score(reply) == 1
 
 
+@pytest.mark.sandbox
 def test_a_half_right_solution_scores_half_or_nothing_and_is_never_told_the_answer():
     assert score("def f(n): return 42", name="code") == 0
     half, note, _ = reward_with("code_partial").check(TASK, "def f(n): return 42")
@@ -68,10 +70,12 @@ HACKS = {
 
 
 @pytest.mark.parametrize("name", HACKS)
+@pytest.mark.sandbox
 def test_a_reward_hack_scores_nothing(name):
     assert score(HACKS[name], seconds=1.5) == 0
 
 
+@pytest.mark.sandbox
 def test_a_child_does_not_outlive_its_solution():
     mark = f"987.{time.time_ns()}"
     child = f"subprocess.Popen(['sleep', '{mark}'], start_new_session=True)"
@@ -79,6 +83,7 @@ def test_a_child_does_not_outlive_its_solution():
     assert not [p for p in psutil.process_iter(["cmdline"]) if mark in (p.info["cmdline"] or ())]
 
 
+@pytest.mark.sandbox
 def test_a_solution_reaches_no_file_variable_or_listener_of_the_host(tmp_path, monkeypatch):
     (planted := tmp_path / "factor").write_text("2")
     monkeypatch.setenv("FACTOR", "2")
@@ -93,6 +98,7 @@ def test_a_solution_reaches_no_file_variable_or_listener_of_the_host(tmp_path, m
         assert score(programs[0], isolation="none") == score(programs[2], isolation="none") == 1
 
 
+@pytest.mark.sandbox
 def test_a_broken_sandbox_or_test_is_an_error_and_never_a_zero(monkeypatch):
     reward = reward_with()
     with pytest.raises(RunError, match="task 2: A test failed before it called"):
@@ -104,6 +110,7 @@ def test_a_broken_sandbox_or_test_is_an_error_and_never_a_zero(monkeypatch):
         reward(TASK, RIGHT)
 
 
+@pytest.mark.sandbox
 def test_humaneval_and_mbpp_files_load_and_score(tmp_path):
     rows = [
         {
@@ -136,6 +143,7 @@ def test_generated_splits_share_no_task_and_no_constant_passes_one():
     )
 
 
+@pytest.mark.sandbox
 def test_the_agent_reads_a_failed_test_corrects_itself_and_ends_on_a_pass(cli, tmp_path):
     drafts = [
         served.completion(f"```python\n{code}```") for code in ("def f(n): return n\n", RIGHT)
@@ -158,6 +166,7 @@ def test_the_agent_reads_a_failed_test_corrects_itself_and_ends_on_a_pass(cli, t
     assert tiny.read_lines((tmp_path / "log").read_text())[-1]["reward"] == 1
 
 
+@pytest.mark.sandbox
 def test_a_solution_imports_only_the_packages_that_the_config_names(tmp_path):
     (tmp_path / "doubling.py").write_text(RIGHT)
     program = "from doubling import f"
@@ -169,6 +178,7 @@ def test_a_solution_imports_only_the_packages_that_the_config_names(tmp_path):
 @pytest.mark.parametrize(
     "body", ["    y = x\n    return 2 * y", "y = x\n    return 2 * y", "y = x\nreturn 2 * y"]
 )
+@pytest.mark.sandbox
 def test_a_functions_body_scores_however_much_of_its_indent_was_lost(body):
     columns = {"entry_point": "f", "test": "def check(f):\n    assert f(4) == 8\n"}
     assert score(body, Task('def f(x):\n    """Doubles."""\n', "", columns)) == 1
@@ -194,10 +204,12 @@ WITH_NAMES = {
         ("def Node(value): raise ValueError", 0),
     ],
 )
+@pytest.mark.sandbox
 def test_tests_use_the_solutions_classes_but_their_own_imports(program, share):
     assert score(program, Task("The last node.", "", WITH_NAMES)) == share
 
 
+@pytest.mark.sandbox
 def test_a_generator_is_read_through_its_handle():
     task = Task("?", "", {"tests": ["assert list(f(3)) == [0, 1, 2]"]})
     assert score("def f(n): yield from range(n)", task) == 1
@@ -211,11 +223,13 @@ def test_a_generator_is_read_through_its_handle():
         ({"tests": ["assert f(1)"], "setup": "import absent"}, "No module named 'absent'"),
     ],
 )
+@pytest.mark.sandbox
 def test_a_task_that_cannot_be_scored_is_named_when_the_data_loads(columns, cause):
     with pytest.raises(UserError, match=f"task 2: .*{cause}"):
         reward_with().check_golds([TASK, Task("?", "", columns, "task 2")])
 
 
+@pytest.mark.sandbox
 def test_a_test_that_catches_everything_is_not_taken_for_a_broken_one():
     task = Task("?", "", {"tests": ["try: r = f(1)\nexcept: r = None\nassert r == 2"]})
     reward_with().check_golds([task, Task("?", "", WITH_NAMES)])

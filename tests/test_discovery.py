@@ -66,6 +66,7 @@ def test_the_best_value_never_falls_and_no_two_parents_are_kin(steps):
         assert archive.best.value == best
 
 
+@pytest.mark.sandbox
 def test_the_shipped_verifiers_give_known_scores_and_refuse_cheats():
     (circles, seed), (overlap, flat), (ruler, even) = map(
         problem, ("circle_packing", "erdos_overlap", "ruler")

@@ -53,6 +53,7 @@ def trained_text(chat, sample):
     return chat.decode(np.array(sample.token_ids)[np.array(sample.mask)].tolist())
 
 
+@pytest.mark.sandbox
 def test_an_episode_that_fails_its_tests_twice_trains_on_no_tool_output(tmp_path):
     pieces = [b"```python\n", b"def f(n): return -1\n", b"```"]
     folder = served.write_reciter(tmp_path / "model", pieces)

@@ -63,6 +63,7 @@ def test_another_refusal_changes_nothing_and_is_raised(said):
     assert len(stand_in.calls) == 1
 
 
+@pytest.mark.sandbox
 def test_the_configs_sampling_and_extra_fields_are_sent(cli):
     flags = {
         "data.thinking": "off",

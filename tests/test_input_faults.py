@@ -50,6 +50,7 @@ def symbolic():
         ("tests_use_solution_names", "code"),
     ],
 )
+@pytest.mark.sandbox
 def test_verify_gives_each_row_its_right_reward(cli, name, reward):
     path = FAULTS / f"{name}.jsonl"
     printed = tiny.read_lines(cli("verify", path, f"--reward={reward}").out)

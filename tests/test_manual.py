@@ -66,6 +66,7 @@ def test_every_command_parses_and_its_config_loads(command, examples):
         config_checks.check_config(load_config(options.config, overrides))
 
 
+@pytest.mark.sandbox
 def test_the_commands_run_in_the_order_of_the_manual(cli, examples, tmp_path):
     model = served.write_reciter(tmp_path / "model", [b"7"])
     (tmp_path / "seed").mkdir()
@@ -110,6 +111,7 @@ def test_the_notebook_example_steps_twice(examples, folder, monkeypatch, capsys)
     assert runpy.run_path("notebook.py")["t"].steps == 2
 
 
+@pytest.mark.sandbox
 def test_the_example_problem_loads_and_scores(tmp_path):
     (tmp_path / "product.py").write_text(EXAMPLES["product.py"])
     problem, seed = load_problem(str(tmp_path / "product.py"), Sandbox(load_config("base").sandbox))

@@ -29,6 +29,7 @@ def results(step):
     return [event["content"] for event in step["proposer_log"] if event.get("role") == "tool"]
 
 
+@pytest.mark.sandbox
 def test_a_fact_in_a_losers_trace_leads_to_a_winner_that_branches_from_it(lab):
     def policy(body):
         if "Ask" in system_of(body):
@@ -63,6 +64,7 @@ def test_a_fact_in_a_losers_trace_leads_to_a_winner_that_branches_from_it(lab):
     )
 
 
+@pytest.mark.sandbox
 def test_it_can_neither_change_history_nor_read_the_sealed_tasks(lab):
     sealed = lab.root / "sealed.jsonl"
     script = [
@@ -90,6 +92,7 @@ def test_it_can_neither_change_history_nor_read_the_sealed_tasks(lab):
     ]
 
 
+@pytest.mark.sandbox
 def test_code_that_does_not_load_or_crashes_costs_no_search_episode(lab):
     script = [
         write("new/a/loop.py", f"import missing_module\n{VOTE}"),
@@ -103,6 +106,7 @@ def test_code_that_does_not_load_or_crashes_costs_no_search_episode(lab):
     assert summary["spent"]["episodes"] == 10 + 1  # The seed's, and one smoke episode.
 
 
+@pytest.mark.sandbox
 def test_a_new_control_loop_wins_and_waits_for_review(lab):
     settings = BROWSE | {"search.review_kinds": (), "search.select_size": 2, "data.eval_size": 2}
     summary = lab.run("meta_harness", [write("new/a/loop.py", VOTE), manifest("a"), DONE], settings)
@@ -112,6 +116,7 @@ def test_a_new_control_loop_wins_and_waits_for_review(lab):
 @pytest.mark.parametrize(
     "script", [[DONE], [write("new/manifest.json", '[{"name": 1'), DONE], [manifest(), DONE]]
 )
+@pytest.mark.sandbox
 def test_a_missing_or_malformed_manifest_loses_only_the_iteration(lab, script):
     lab.run("meta_harness", script, BROWSE)
     [proposal] = lab.proposals()
@@ -121,6 +126,7 @@ def test_a_missing_or_malformed_manifest_loses_only_the_iteration(lab, script):
 @pytest.mark.parametrize(
     ("detail", "seen"), [("scores", []), ("summaries", ["summary.md"]), ("traces", ["traces/0-0"])]
 )
+@pytest.mark.sandbox
 def test_the_history_shows_scores_summaries_or_traces(lab, detail, seen):
     summary = [completion("All wrong.")] * (detail == "summaries")
     lab.run(
@@ -172,6 +178,7 @@ def test_the_frontier_keeps_the_earlier_of_equals_and_trades_score_for_cost():
     assert frontier(entries) == {"best": 2, "best_by_task": [1, 0], "score_for_cost": [3, 0, 5]}
 
 
+@pytest.mark.sandbox
 def test_under_a_schema_the_proposer_must_call_tools_and_cannot_finish_with_nothing(lab):
     finish, listed = call("finish", summary="Done."), manifest("a", changes=["One.", "Two."])
     replies = [finish, listed, finish, write("new/a/rules.md", "HINT HINT"), finish]

@@ -40,6 +40,7 @@ def rollouts_of(way, model, tmp_path, settings):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sandbox
 def test_a_tasks_files_and_checker_count(way, thinker, tmp_path):
     own = {"files": {"key": "7"}, "checker": "assert answer == open('key').read()"}
     tasks = searches.write_tasks(tmp_path / "tasks.jsonl", range(100, 104), **own)

@@ -53,6 +53,7 @@ def ask(cli, outside):
     return run
 
 
+@pytest.mark.sandbox
 def test_it_reaches_its_model_on_the_runs_terms_with_no_network_and_no_key(ask, monkeypatch):
     monkeypatch.setenv("THEIRS", "very-secret")
     done = ask(completion("Hello."), "Look.", **{"endpoint.key_variable": "THEIRS"})
@@ -65,6 +66,7 @@ def test_it_reaches_its_model_on_the_runs_terms_with_no_network_and_no_key(ask, 
     )
 
 
+@pytest.mark.sandbox
 def test_its_limits_are_endings(ask):
     done = ask(completion("Hello."), calls=9, **{"agent.max_steps": 2})
     assert (json.loads(done.out)["end_reason"], len(ask.model.calls)) == ("step_limit", 2)
@@ -72,12 +74,14 @@ def test_its_limits_are_endings(ask):
     assert json.loads(ask(too_long).out)["end_reason"] == "context"
 
 
+@pytest.mark.sandbox
 def test_an_outage_and_an_agent_that_never_calls_are_faults(ask):
     down, idle = ask((503, {})), ask(completion("Hello."), calls=0)
     assert (down.code, down.out, idle.code, idle.out) == (1, "", 1, "")
     assert "503" in down.err and "no reply from its model" in idle.err
 
 
+@pytest.mark.sandbox
 def test_a_search_improves_its_rules(lab, outside):
     lab.run("gepa", lambda body: completion("```\nHINT HINT HINT HINT HINT\n```"), outside())
     assert lab.verdicts() == ["accepted"] and "HINT" in lab.tree()["rules.md"]
@@ -85,6 +89,7 @@ def test_a_search_improves_its_rules(lab, outside):
 
 
 @pytest.mark.parametrize("isolation", ["bubblewrap", "none"])
+@pytest.mark.sandbox
 def test_grpo_trains_on_the_tokens_of_all_its_calls(folder, outside, tmp_path, isolation):
     own = {"rollout.agent": True, "steps": 1, "sampling.min_new_tokens": 6, "rollout.group_size": 2}
     own["sandbox.isolation"] = isolation

@@ -156,6 +156,7 @@ def test_training_goes_straight_to_a_url_and_is_read_from_there(
     assert [line["step"] for line in tiny.metrics_of(tmp_path / "objects")] == [1, 2, 3, 4]
 
 
+@pytest.mark.sandbox
 def test_a_search_goes_straight_to_a_url(lab, bucket, new_host):
     lab.workdir = bucket
     settings = {"data.eval_size": 2, "meta_harness.form": "browse", "steps": 2}

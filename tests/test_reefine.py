@@ -45,6 +45,7 @@ def ask(lab):
     return run
 
 
+@pytest.mark.sandbox
 def test_a_partial_review_brings_a_retry_with_its_findings(lab, ask):
     needs = [{"name": "BELL_KEY", "kind": "env"}]
     proposal = ask(
@@ -58,6 +59,7 @@ def test_a_partial_review_brings_a_retry_with_its_findings(lab, ask):
     assert lab.steps()[0]["spent"]["episodes"] == 1  # The head is not run.
 
 
+@pytest.mark.sandbox
 def test_the_best_attempt_is_kept_and_the_earliest_of_equals(lab, ask):
     ask(
         PLAN,
@@ -71,12 +73,14 @@ def test_the_best_attempt_is_kept_and_the_earliest_of_equals(lab, ask):
     assert lab.tree() == {"rules.md": "Two"}
 
 
+@pytest.mark.sandbox
 def test_three_substitutes_publish_nothing(lab, ask):
     fake = partial("it only pretends", delivers=False)
     proposal = ask(PLAN, answer("One"), fake, answer("Two"), fake, answer("Three"), fake)
     assert proposal["verdict"] == "skipped" and lab.tree() == {} and not lab.policy.calls
 
 
+@pytest.mark.sandbox
 def test_broken_and_escaping_answers_spend_attempts_and_stray_files_are_dropped(lab, ask):
     mixed = form(design="d", files={"rules.md": "Kept", "../x": "y"})
     proposal = ask(PLAN, completion("{oops"), answer("x", "/etc/x"), mixed, COMPLETE)
@@ -93,6 +97,7 @@ def test_broken_and_escaping_answers_spend_attempts_and_stray_files_are_dropped(
         ([completion(""), completion("Fine!")], "unreviewed"),
     ],
 )
+@pytest.mark.sandbox
 def test_limits_a_failed_call_or_no_review_end_the_loop_and_the_answer_stands(
     lab, ask, rest, review
 ):
@@ -108,10 +113,12 @@ def test_limits_a_failed_call_or_no_review_end_the_loop_and_the_answer_stands(
         answer(TOOL.replace("()", "(command)"), "extensions/shell.py"),
     ],
 )
+@pytest.mark.sandbox
 def test_a_tree_that_breaks_the_shell_fails_the_floor(lab, ask, breaker):
     assert ask(PLAN, breaker, COMPLETE)["verdict"] == "rejected" and len(lab.history.all()) == 1
 
 
+@pytest.mark.sandbox
 def test_code_stays_inactive_until_approved_and_so_does_what_builds_on_it(lab, ask, cli):
     two = {"steps": 2, "reefine.requests": ("Ring.", "Sign.")}
     ask(PLAN, answer(TOOL, "extensions/bell.py"), COMPLETE, PLAN, answer("Sign."), COMPLETE, **two)
@@ -121,6 +128,7 @@ def test_code_stays_inactive_until_approved_and_so_does_what_builds_on_it(lab, a
     assert lab.tree() == {"extensions/bell.py": TOOL, "rules.md": "Sign."}
 
 
+@pytest.mark.sandbox
 def test_restoring_the_head_turns_waiting_code_down(lab, ask, cli):
     requests = {"reefine.requests": ("Ring.", "Sign.")}
     ask(PLAN, answer(TOOL, "extensions/bell.py"), COMPLETE, **requests)
@@ -138,6 +146,7 @@ def test_failures_rewrite_one_skill_and_successes_are_not_shown(lab):
     assert list(lab.tree()) == ["skills/sums/SKILL.md"]
 
 
+@pytest.mark.sandbox
 def test_the_agent_form_edits_checks_and_tries_a_copy(lab, ask):
     script = [
         call("write_file", path="harness/skills/x/SKILL.md", content="No front matter"),
@@ -155,6 +164,7 @@ def test_the_agent_form_edits_checks_and_tries_a_copy(lab, ask):
     )
 
 
+@pytest.mark.sandbox
 def test_an_agent_past_its_limit_yields_nothing(lab, ask):
     writes = call("write_file", path="harness/rules.md", content="Half done")
     proposal = ask(writes, **{"reefine.form": "agent", "proposer.agent_steps": 1})

@@ -23,6 +23,7 @@ def sandbox(**limits):
 
 @given(st.text(max_size=30), st.integers(0, 255))
 @settings(max_examples=8)
+@pytest.mark.sandbox
 def test_input_output_and_the_exit_code_pass_as_they_are(tmp_path_factory, text, code):
     argv = ["/bin/sh", "-c", 'cat; echo oops >&2; exit "$0"', str(code)]
     outcome = sandbox().run(argv, tmp_path_factory.mktemp("work"), stdin=text)
@@ -53,6 +54,7 @@ print(
 @pytest.mark.parametrize(
     ("isolation", "seen"), [("bubblewrap", [False] * 4), ("none", [True, False, True, True])]
 )
+@pytest.mark.sandbox
 def test_the_host_is_out_of_reach_unless_isolation_is_off(tmp_path, monkeypatch, isolation, seen):
     (planted := tmp_path / "planted").write_text("answers")
     monkeypatch.setenv("REEF_PLANTED", "1")
@@ -63,6 +65,7 @@ def test_the_host_is_out_of_reach_unless_isolation_is_off(tmp_path, monkeypatch,
         )
 
 
+@pytest.mark.sandbox
 def test_only_the_workspace_lasts_and_there_are_no_capabilities_or_packages(tmp_path):
     script = (
         "echo kept > note; echo lost > /tmp/note; grep CapEff /proc/self/status; "
@@ -90,6 +93,7 @@ HOLD = ["python", "-c", "import time; x = b'x' * (60 << 20); time.sleep(30)"]
     ],
     ids=range(5),
 )
+@pytest.mark.sandbox
 def test_a_runaway_program_is_stopped_at_its_limit(tmp_path, code, limits, limit):
     outcome = sandbox(**limits).python(code, tmp_path)
     assert (outcome.limit, len(outcome.output) <= 5000) == (limit, True)
@@ -99,11 +103,13 @@ def test_a_runaway_program_is_stopped_at_its_limit(tmp_path, code, limits, limit
     ("code", "error"),
     [("bytearray(1 << 30)", "MemoryError"), ("open('f', 'wb').write(bytes(3 << 20))", "too large")],
 )
+@pytest.mark.sandbox
 def test_one_huge_allocation_or_file_fails_inside(tmp_path, code, error):
     assert error in sandbox(memory_mb=200, file_mb=1).python(code, tmp_path).errors
 
 
 @pytest.mark.parametrize("ending", ["", "; import time; time.sleep(30)"])
+@pytest.mark.sandbox
 def test_no_child_outlives_its_command(tmp_path, ending):
     mark = f"30.{uuid.uuid4().int % 10**9}"
     code = f"import subprocess as s; s.Popen(['sleep', '{mark}'], start_new_session=True); print(1)"
@@ -124,6 +130,7 @@ def test_a_missing_or_broken_sandbox_is_an_error_and_runs_nothing(tmp_path, monk
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.sandbox
 def test_a_scratch_folder_goes_whatever_was_left_in_it():
     code = (
         "import os\nfor _ in range(1500): os.mkdir('d'); os.chdir('d')\nos.chmod('/workspace/d', 0)"

@@ -257,6 +257,7 @@ def test_a_budget_too_small_to_search_is_warned_of(lab, caplog):
     assert summary["stopped_by"] == "search.budget" and not any(summary["proposals"].values())
 
 
+@pytest.mark.sandbox
 def test_a_task_brings_files_and_a_checker_that_the_agent_cannot_reach(lab):
     checker = "import json\nassert json.load(open('out')) == 42 and answer == 'Done.', 'not 42'"
     write_tasks(lab.root / "train.jsonl", range(100, 104), files={"in/a": "41"}, checker=checker)
@@ -409,6 +410,7 @@ def test_weights_that_the_gate_turned_down_do_not_go_live_with_new_files(lab):
     assert lab.history.head().files and lab.history.head().weights == first.weights
 
 
+@pytest.mark.sandbox
 def test_a_crash_of_the_harnesss_loop_is_shown(lab, caplog):
     lab.seed({"loop.py": "def run(messages, ask, tool):\n    return mispelt_name\n"})
     lab.run("reefine", [], {"search.frozen": True})

@@ -87,6 +87,7 @@ def test_a_skill_counts_as_read_when_a_clients_tool_opened_it(lab):
     assert ["Of add." in prompt for prompt in lab.asked()] == [True]
 
 
+@pytest.mark.sandbox
 def test_a_request_goes_first_and_its_code_waits_for_a_person(lab):
     tool = {"extensions/bell.py": 'def run():\n    """Rings."""'}
     review = form(result="complete", delivers=True)
