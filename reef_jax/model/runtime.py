@@ -28,6 +28,9 @@ def prepare_runtime(shared_cache: str | None = None) -> None:
         jax.config.update(
             "jax_compilation_cache_dir", shared_cache or str(root / "reef_jax" / "xla")
         )
+    if "://" in jax.config.values["jax_compilation_cache_dir"]:
+        # JAX would put XLA's autotune cache below the URL, which XLA cannot open.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     cpu_heap.keep_freed_memory()
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from reef_jax.core.errors import UserError
@@ -56,7 +57,7 @@ def make_mesh(
             f"{asked} does not fit the {len(devices)} {devices[0].platform} device(s) here. "
             f"The sizes must multiply to {len(devices)}."
         )
-    mesh = jax.make_mesh(shape, MESH_AXES, axis_types=(AxisType.Auto,) * 3, devices=devices)
+    mesh = Mesh(arrange_devices(shape, devices), MESH_AXES, axis_types=(AxisType.Auto,) * 3)
     for axis, part, size in (
         ("tensor", "number of key-value heads", architecture.kv_heads),
         ("tensor", "MLP width", architecture.mlp_width),
@@ -73,6 +74,27 @@ def make_mesh(
             f"{architecture.experts.count} experts. Give the other devices to mesh.data."
         )
     return mesh
+
+
+def arrange_devices(shape: Sequence[int], devices: Sequence[jax.Device]) -> np.ndarray:
+    """The devices as a grid whose last axis, `tensor`, has the fastest links.
+
+    `jax.make_mesh` would refuse several GPU nodes, which it calls slices, and any axis that is
+    shorter than a side of a TPU's torus.
+    """
+
+    def slices(among: Sequence[jax.Device]) -> int:
+        return len({getattr(device, "slice_index", 0) for device in among})
+
+    if devices[0].platform == "tpu" and slices(devices) > 1:
+        raise UserError(f"These TPUs are {slices(devices)} slices, and a run can use only one.")
+    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    if any(slices(group) > 1 for group in grid.reshape(-1, shape[-1])):
+        raise UserError(
+            f"mesh.tensor={shape[-1]} would span several nodes, so every layer would wait for the "
+            f"network. Choose a divisor of a node's {len(devices) // slices(devices)} GPUs."
+        )
+    return grid
 
 
 def shards(mesh: Mesh, axis: str) -> int:
