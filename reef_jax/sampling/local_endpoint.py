@@ -28,7 +28,8 @@ from reef_jax.core.records import Completion, Request, SamplingSettings, Stream
 from reef_jax.core.reply_format import ReplyFormat, as_reply
 from reef_jax.model.policy import Policy, Weights
 from reef_jax.sampling.engine import Engine
-from reef_jax.sampling.scheduler import Generation, HeldWeights
+from reef_jax.sampling.held_weights import HeldWeights
+from reef_jax.sampling.scheduler import Generation
 from reef_jax.sampling.slots import GrowingText, Reply
 
 COLDEST = 1e-5  # Below this, a temperature is greedy: dividing by it could overflow.
@@ -205,10 +206,11 @@ class _Writer:
         if not self._wants_logprobs:
             return []
         others = drawn.alternatives or [()] * len(drawn.token_ids)
+        # As in `echo`, a token's figure is exactly the one that it has among the likeliest.
         return [
-            self._entry(drawn.token_ids[at], drawn.logprobs[at])
+            self._entry(token, dict(others[at]).get(token, drawn.logprobs[at]))
             | {"top_logprobs": [self._entry(*other) for other in others[at]]}
-            for at in range(start, len(drawn.token_ids))
+            for at, token in enumerate(drawn.token_ids[start:], start)
         ]
 
     def _entry(self, token_id: int, logprob: float | None) -> Json:
