@@ -51,9 +51,13 @@ def get_config() -> ConfigDict:
     model.dtype = "auto"  # Of the computation. auto is float32 on a CPU, else bfloat16.
     model.base_dtype = "auto"  # Of frozen weights in memory: as model.dtype, or bfloat16.
     model.remat = False  # Recompute each whole layer in the backward pass, to save memory.
-    model.remat_keeps = ()  # But keep the outputs of these, such as q_proj, k_proj and v_proj.
+    model.remat_keeps = ()  # But keep the outputs of these projections, or of attention.
     model.scan_layers = False  # Compile one layer for all. For accelerators: a CPU runs it slower.
     model.attention = "auto"  # splash on a TPU, cudnn on a GPU in bfloat16, and otherwise xla.
+    model.decode_attention = "auto"  # pallas beside splash, cudnn beside cudnn, and otherwise xla.
+    model.experts = "auto"  # ragged_dot on a TPU, mosaic on an H100 or H200, and otherwise xla.
+    model.cuda_graphs = True  # On a GPU, each chunk of decoding is one CUDA graph.
+    model.triton_gemm = False  # Let XLA try Triton beside cuBLAS for each product, as it compiles.
 
     mesh = config.mesh = ConfigDict()  # The sizes multiply to the device count; -1 takes the rest.
     mesh.data = -1
@@ -105,6 +109,10 @@ def get_config() -> ConfigDict:
     sampling.stop = ()  # Strings that end a reply.
     sampling.slots = 64  # Replies decoded at a time. The rest wait for a free slot.
     sampling.cache_tokens = 0  # The most in the KV cache, a server's too. 0 is 40% of the memory.
+    # on decodes from a copy of the layers, unstacked and with their projections joined. auto does
+    # so on a GPU, if the copy takes at most a quarter of its memory.
+    sampling.unroll = "auto"
+    sampling.overlap = "auto"  # on queues a chunk before it reads the last. auto is off on a CPU.
 
     loss = config.loss = ConfigDict()
     loss.aggregation = "seq_mean"  # seq_mean, token_mean, fixed_norm or token_sum.
@@ -138,6 +146,9 @@ def get_config() -> ConfigDict:
     train.min_row_tokens = 256  # The length of rows is chosen for each batch, from here up.
     train.max_row_tokens = 16_384  # A larger group is split, and its prompt computed again.
     train.logit_chunk = 256  # Positions of a row whose logits exist at a time.
+    # The run stops if the sampler's and the trainer's log-probs of fresh tokens are further apart
+    # than this on average. 0 is 0.005 in float32 and 0.15 in bfloat16.
+    train.max_logp_gap = 0.0
 
     evaluation = config.eval = ConfigDict()
     evaluation.every = 0  # In steps, besides the start and the end.

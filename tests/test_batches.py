@@ -3,11 +3,12 @@ import copy
 import numpy as np
 import pytest
 import tiny
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reef_jax.core.records import Sample, Sampled, join_turns
 from reef_jax.learning.batches import Packing, RowShape, pack, real_tokens
+from reef_jax.model.row_kernels import sequence_widths
 
 samples = st.lists(
     st.builds(
@@ -105,3 +106,19 @@ def test_a_shape_is_used_again_until_it_is_too_short_or_far_too_costly():
         samples = [tiny.sample(group, 9, length, 1.0) for group in range(4) for _ in range(8)]
         pack(samples, Packing(1, 256, 16_384, 512), "seq_mean", norm=1, shapes=shapes)
         assert len(shapes) == count
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.sampled_from([1, 30, 200, 700, 2500])), max_size=30),
+    st.sampled_from([None, [], [RowShape(4096, 3072)], [RowShape(4096, 3072, (1, 2, 3))]]),
+)
+@settings(max_examples=40)
+def test_no_row_holds_more_sequences_of_a_width_than_cudnn_is_given(replies, shapes):
+    samples = [tiny.sample(group, 1 + 90 * group, length) for group, length in replies]
+    packing = Packing(1, 256, 4096, 4096, "cudnn")
+    microbatches = pack(samples, packing, "seq_mean", norm=1, shapes=copy.copy(shapes))
+    assert sorted(unpack(microbatches)) == sorted((s.prompt_ids, s.token_ids, 1) for s in samples)
+    for batch in microbatches:
+        lengths = sorted((len(p) - 1 + len(r) for p, r, _ in unpack([batch])), reverse=True)
+        widths = np.repeat(sequence_widths(batch.span), np.diff([0, *batch.sequences]))
+        assert len(lengths) <= len(widths) and (lengths <= widths[: len(lengths)]).all()

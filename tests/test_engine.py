@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from reef_jax import RunError
 from reef_jax.sampling.engine import Engine
-from reef_jax.sampling.scheduler import Generation, HeldWeights
+from reef_jax.sampling.held_weights import HeldWeights
+from reef_jax.sampling.scheduler import Generation
 from reef_jax.sampling.slots import Reply
 
 CONTEXT = 640

@@ -131,9 +131,6 @@ def test_only_the_chosen_experts_are_multiplied_and_counted(opened):
         return experts.mix(mesh, lambda f, w, r: f(r, w), matrices, x, routing, is_stationary=False)
 
     np.testing.assert_allclose(mixed(matrices).ravel(), [2 + 2, 4.5 + 2.5], rtol=1e-6)
-    assert (
-        "ragged_dot" in jax.jit(mixed).trace(matrices).lower(lowering_platforms=("tpu",)).as_text()
-    )
     load = experts.load_of(routing[1][None], jnp.array([[True, False]]), 4)
     assert load.tolist() == [[1, 0, 1, 0]]
 

@@ -2,21 +2,23 @@
 
 import contextlib
 import json
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import served
+import stand_ins
 import tiny
-from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import reef_jax
 from reef_jax.core.endpoint import ChatRequest
 from reef_jax.learning.batches import Packing, pack
 from reef_jax.loop import models
-from reef_jax.model.attention import row_attention
+from reef_jax.model import ragged
+from reef_jax.model.row_kernels import row_attention
 
 pytestmark = pytest.mark.pods
 
@@ -32,7 +34,7 @@ def attention_and_gradients(settings, batch, dtype=jnp.float32):
     )
 
     def compute(*inputs):
-        attend = row_attention(settings, batch.layout, batch.span)
+        attend = row_attention(settings, batch.layout, batch.span, batch.sequences)
         output, backward = jax.vjp(lambda *each: attend(*each, None, None)[0] * is_real, *inputs)
         return output, *backward(slope)
 
@@ -55,31 +57,54 @@ def test_splash_matches_xla_on_shared_prompts_and_a_mesh_with_gradients(folder, 
         np.testing.assert_allclose(one, other, atol=2e-5)
 
 
-@pytest.mark.parametrize("length", [192, 1024])
-def test_the_gpu_path_lowers_to_cudnn_and_masks_as_xla_does(opened, monkeypatch, length):
-    batch = pack(SAMPLES, Packing(2, length, length), "seq_mean", norm=1)[0]
-    settings = opened[0].policy.changed(attention="cudnn").settings
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
-    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: False)
-    compute, inputs = attention_and_gradients(settings, batch, jnp.bfloat16)
-    text = compute.trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
-    assert "__cudnn$fmhaScaleBiasSoftmax" in text and "SoftmaxBackward" in text
-    # The gradients of the queries, keys and values, and a workspace. None for the mask.
-    assert re.search(r"%\d+:(\d) = [^\n]*SoftmaxBackward", text)[1] == "4"
-
-    real = jax.nn.dot_product_attention
-    monkeypatch.setattr(
-        jax.nn, "dot_product_attention", lambda *a, mask, implementation: real(*a, mask=mask)
-    )
+@pytest.mark.parametrize(("length", "shapes"), [(192, None), (1024, None), (1024, [])])
+def test_cudnns_sequences_give_what_the_mask_does_on_a_mesh_with_gradients(
+    folder, use_devices, monkeypatch, length, shapes
+):
+    use_devices(4)
+    policy = models.open_model(tiny.config_for(folder, {"mesh.tensor": 2}), None).policy
+    stand_ins.install_hopper(monkeypatch)
+    samples = [*SAMPLES, tiny.sample(3, 1, 5), tiny.sample(4, 70, length - 100)]
+    packing = Packing(2, length, length, attention="cudnn")
+    batch = pack(samples, packing, "seq_mean", norm=1, shapes=shapes)[0]
     got, expected = (
-        f(*x)
-        for f, x in (
-            attention_and_gradients(s, batch) for s in (settings, opened[0].policy.settings)
+        compute(*inputs)
+        for compute, inputs in (
+            attention_and_gradients(policy.changed(attention=a).settings, batch)
+            for a in ("cudnn", "xla")
         )
     )
     for one, other in zip(got, expected, strict=True):
         np.testing.assert_allclose(one, other, atol=2e-5)
+
+
+@given(st.lists(st.integers(0, 40), min_size=6, max_size=6).filter(lambda sizes: sum(sizes) <= 96))
+@settings(max_examples=30)
+def test_tiles_multiply_each_row_by_its_own_experts_matrix_however_uneven_the_load(sizes):
+    random = np.random.default_rng(0)
+    rows, matrices = (random.normal(size=each).astype(np.float32) for each in ((96, 5), (6, 5, 3)))
+    got = jax.jit(ragged.in_tiles)(rows, matrices, np.array(sizes))[: sum(sizes)]
+    expected = np.einsum("ri,rio->ro", rows[: sum(sizes)], matrices.repeat(sizes, axis=0))
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_a_run_through_all_of_a_gpus_paths_trains_as_the_reference_does(
+    folder, tmp_path, monkeypatch
+):
+    plain = {"model.lora_rank": 4, "model.dtype": "bfloat16", "steps": 1}
+    reef_jax.run(tiny.config_for(folder, plain), tmp_path / "plain")
+    stand_ins.install_hopper(monkeypatch)
+    own = {"model.scan_layers": True, "sampling.unroll": "on", "sampling.overlap": "on"}
+    own |= {"model.remat": True, "model.remat_keeps": ("attention", "up_proj")}
+    config = tiny.config_for(folder, plain | own)
+    assert models.open_model(config, None).policy.settings.decode_attention == "cudnn"
+    reef_jax.run(config, tmp_path / "gpu")
+    config.steps = 2
+    reef_jax.run(config, tmp_path / "gpu")
+    [expected], [got, resumed] = (tiny.metrics_of(tmp_path / name) for name in ("plain", "gpu"))
+    assert got["entropy"] == pytest.approx(expected["entropy"], rel=0.01)
+    assert got["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.1)
+    assert max(got["logp_gap/mean"], resumed["logp_gap/mean"]) < 0.03
 
 
 def test_stacked_layers_on_a_mesh_train_and_store_what_unrolled_ones_do(

@@ -1,12 +1,16 @@
 import dataclasses
+import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import stand_ins
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reef_jax.sampling import page_kernels
 from reef_jax.sampling.cache import LayerCache, paged_attention
 from reef_jax.sampling.pages import BLANK, PAGE, SMALLEST_REUSE, PagePool
 
@@ -69,28 +73,32 @@ def inputs_for(policy):
 
 def attend_with(policy, attention, window):
     def attend(tables, ends, *rest):
-        settings = policy.changed(attention=attention).settings
+        settings = policy.changed(decode_attention=attention).settings
         return paged_attention(settings, tables, ends)(*rest, window and jnp.int32(window))[0]
 
     return jax.jit(attend)
 
 
-@pytest.mark.parametrize(("kernel", "window"), [("splash", None), ("cudnn", None), ("cudnn", 99)])
-def test_the_interpreted_kernels_read_what_the_plain_path_does(wide, kernel, window):
+@pytest.mark.parametrize(
+    ("kernel", "window"), [("pallas", None), ("cudnn", None), ("cudnn", 99), ("cudnn", 999)]
+)
+def test_the_kernels_read_what_the_plain_path_does(wide, monkeypatch, kernel, window):
+    """Pallas's is interpreted, in two calls. cuDNN's has a stand-in."""
+    stand_ins.install_hopper(monkeypatch)
+    monkeypatch.setattr(page_kernels, "MOST_SCALAR_BYTES", 1100)
     inputs, attend = inputs_for(wide), attend_with(wide, kernel, window)
-    assert "pallas_call" in str(attend.trace(*inputs).jaxpr)
+    assert ("pallas_call" in str(attend.trace(*inputs).jaxpr)) == (kernel == "pallas")
     expected = attend_with(wide, "xla", window)(*inputs)
     np.testing.assert_allclose(attend(*inputs)[:2], expected[:2], atol=2e-5)
 
 
-@pytest.mark.parametrize(
-    ("kernel", "platform", "call"),
-    [("splash", "tpu", "tpu_custom_call"), ("cudnn", "cuda", "triton")],
-)
-def test_the_kernels_lower_for_their_accelerators(wide, monkeypatch, kernel, platform, call):
-    monkeypatch.setattr(type(wide.settings), "platform", platform)
-    narrow = jax.tree.map(
-        lambda x: x.astype(jnp.bfloat16) if x.dtype == np.float32 else x, inputs_for(wide)
-    )
-    traced = attend_with(wide, kernel, None).trace(*narrow)
-    assert call in traced.lower(lowering_platforms=(platform,)).as_text()
+def test_the_tpus_kernel_lowers_with_page_tables_under_half_of_its_scalar_memory():
+    """16 slots of 262,144 tokens, as a server has for Qwen3-4B-Thinking: 1 MiB of tables."""
+    pool = jax.ShapeDtypeStruct((8, 20_000, PAGE, 128), jnp.bfloat16)
+    queries = jax.ShapeDtypeStruct((16, 32, 128), jnp.bfloat16)
+    tables, lengths = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((16, 16_384), (16,)))
+    read = jax.jit(functools.partial(page_kernels.read_by_pallas, interpret=False))
+    lowered = read.trace(queries, pool, pool, tables, lengths).lower(lowering_platforms=("tpu",))
+    calls = re.findall(r"tpu_custom_call.* : \((.*?)\) ->", lowered.as_text())
+    sizes = [4 * sum(map(int, re.findall(r"tensor<(\d+)xi32>", call))) for call in calls]
+    assert sizes and all(16_384 * 4 < size < 1 << 19 for size in sizes)

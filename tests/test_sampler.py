@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from reef_jax import RunError, UserError
 from reef_jax.model.sharding import bucket
+from reef_jax.sampling.held_weights import HeldWeights
 from reef_jax.sampling.pages import PAGE
-from reef_jax.sampling.scheduler import Generation, HeldWeights
+from reef_jax.sampling.scheduler import Generation
 from reef_jax.sampling.slots import Reply
 
 

@@ -1,12 +1,17 @@
 """What decides the speed on an accelerator, and can be counted anywhere: so the model is tiny."""
 
+import dataclasses
+import time
+from collections import Counter
+
 import numpy as np
 import pytest
+import stand_ins
 import tiny
 
 from reef_jax import load_config
 from reef_jax.bench import uneven
-from reef_jax.learning.batches import Packing, pack, real_tokens
+from reef_jax.learning.batches import Packing, RowShape, pack, real_tokens
 
 
 def count(folder, tmp_path, name, steps, median, overrides):
@@ -60,3 +65,50 @@ def test_most_tokens_are_real_on_64_shards(prompts, median, longest):
         f"tokens are real, in {len(shapes)} shape(s)"
     )
     assert real / room >= 0.8
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("prompts", "median", "longest"), [(32, 256, 512), (32, 2048, 8192)])
+def test_cudnns_rows_stay_full_and_settle_on_a_few_shapes(prompts, median, longest):
+    random, shapes, real, room, copied = np.random.default_rng(0), [], 0, 0, 0
+    for _ in range(20):
+        openings = random.integers(50, 200, prompts)
+        lengths = random.lognormal(np.log(median), 1, (prompts, 8)).clip(1, longest).astype(int)
+        samples = [tiny.sample(at, openings[at], n) for (at, _), n in np.ndenumerate(lengths)]
+        packing = Packing(1, 256, 16_384, 4096, "cudnn")
+        batches = pack(samples, packing, "seq_mean", norm=1, shapes=shapes)
+        real += real_tokens(batches, samples)
+        room += sum(batch.tokens.size for batch in batches)
+        copied += sum(RowShape(0, each.span, each.sequences).copied_tokens for each in batches)
+    print(
+        f"cuDNN, {prompts} x 8 replies of median {median}, at most {longest}: {real / room:.3f} of "
+        f"the tokens are real, in {len(shapes)} shape(s); the copies take {copied / room:.1f} rows"
+    )
+    assert real / room >= 0.85 and len(shapes) <= 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_even", [True, False])
+def test_a_device_with_chunks_of_20_ms_hardly_waits_for_the_host(tmp_path, monkeypatch, is_even):
+    """From the call to its return, with 256 slots. A call of prefill takes 20 ms too."""
+    model, weights = tiny.open_model(tiny.write_model(tmp_path / "m", max_position_embeddings=1024))
+    monkeypatch.setattr(type(model.policy.settings), "platform", "gpu")
+    lognormal = np.random.default_rng(0).lognormal(np.log(256), 1, 1024).clip(1, 512)
+    lengths = [512] * 256 if is_even else lognormal.astype(int).tolist()
+    requests = [tiny.request(tiny.ids(128, n // 8), n, each) for n, each in enumerate(lengths)]
+
+    def busy_share(overlaps):
+        own = {"max_slots": 256, "overlaps": overlaps, "largest": Counter(), "usage": Counter()}
+        sampler = dataclasses.replace(model.sampler, **own)
+        device = stand_ins.TimedDevice(monkeypatch, 0.02)
+        started = time.perf_counter()
+        replies = sampler.generate(weights, requests)
+        seconds = time.perf_counter() - started
+        assert [len(reply.token_ids) for reply in replies] == lengths
+        return device.busy / seconds
+
+    waiting, ahead = (np.median([busy_share(each) for _ in range(3)]) for each in (False, True))
+    print(
+        f"{len(lengths)} replies: the device is busy {ahead:.1%}, and {waiting:.1%} without overlap"
+    )
+    assert ahead >= 0.95

@@ -13,7 +13,7 @@ from reef_jax.core import hosts
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.text_files import children
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1's row shapes have no counts of sequences, and read as they are.
 
 
 class Checkpoints:

@@ -38,6 +38,10 @@ CHOICES = {
     "model.dtype": ("auto", "float32", "bfloat16"),
     "model.base_dtype": ("auto", "bfloat16"),
     "model.attention": ("auto", "xla", "splash", "cudnn"),
+    "model.decode_attention": ("auto", "xla", "pallas", "cudnn"),
+    "model.experts": ("auto", "xla", "ragged_dot", "mosaic"),
+    "sampling.unroll": ("auto", "on", "off"),
+    "sampling.overlap": ("auto", "on", "off"),
     "data.thinking": ("auto", "on", "off"),
     "loss.aggregation": ("seq_mean", "token_mean", "fixed_norm", "token_sum"),
     "loss.ratio": ("clip", "seq_clip", "window", "none", "likelihood"),
@@ -45,7 +49,7 @@ CHOICES = {
 }
 MEMBERS = {
     "model.lora_targets": PROJECTIONS,
-    "model.remat_keeps": PROJECTIONS,
+    "model.remat_keeps": (*PROJECTIONS, "attention"),
     "search.kinds": FILE_KINDS,
     "search.review_kinds": FILE_KINDS,
 }

@@ -15,6 +15,10 @@ class RunError(RuntimeError):
     """A fault that stops a run, such as a broken verifier. It never becomes a reward."""
 
 
+class LogpGapError(RunError):
+    """The sampler and the trainer disagree about tokens that their common weights drew."""
+
+
 class NotFoundError(UserError):
     """No scenario, release or record has that name."""
 

@@ -212,6 +212,12 @@ class Sample:
     def mask(self) -> tuple[bool, ...]:
         return tuple(np.broadcast_to(self.loss_mask, len(self.token_ids)).astype(bool).tolist())
 
+    @property
+    def drawn_as(self) -> int:
+        """A hash of what the sampler read and recorded. It changes if a recipe edits any of it."""
+        parts = self.prompt_ids, self.token_ids, self.behaviour_logp
+        return hash((*map(tuple, parts), self.temperature))
+
 
 def join_turns(turns: Sequence[Sampled]) -> list[Sample]:
     """One sample, masked between replies, unless a later prompt rewrote the past.

@@ -5,7 +5,7 @@ replies instead, so every reply position predicts one sampled token, and all fie
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,12 +15,17 @@ from jaxtyping import Array, Bool, Float, Int
 
 from reef_jax.core.records import Sample
 from reef_jax.model.attention import Layout
+from reef_jax.model.row_kernels import sequence_widths
 from reef_jax.model.sharding import bucket, round_up
 
 SMALLEST_SPAN, SHORT_ROW = 128, 1024
 SPAN_THAT_DOUBLES_COST = 2048  # Roughly: it differs from model to model.
 # A shape that is compiled is used again, unless it costs this much more than the best would.
 TOLERANCE, TOLERATED_TOKENS = 1.25, 1024
+# For cuDNN, a row's sequences are copied out and padded. Those of each width may take up so many
+# times the row's length, which bounds the memory.
+MOST_COPIED = (4, 2, 2)
+COPIES_THAT_COST_A_TOKEN = 32  # By the bytes that a copy moves, against a layer's arithmetic.
 
 
 class Microbatch(struct.PyTreeNode):
@@ -34,6 +39,8 @@ class Microbatch(struct.PyTreeNode):
     behaviour_logp: Float[Array, "rows time"]
     owners: Int[Array, "rows time"]  # The sample's place in the list that was packed.
     span: int = struct.field(pytree_node=False)  # No prompt plus reply is longer.
+    sequences: tuple[int, ...] = struct.field(pytree_node=False, default=())  # As in `RowShape`.
+    is_fresh: Bool[Array, "rows time"] | None = None  # Drawn by the very weights that score it.
     old_logp: Float[Array, "rows time"] | None = None
     ref_logp: Float[Array, "rows time"] | None = None
     teacher_logp: Float[Array, "rows time"] | None = None
@@ -49,7 +56,7 @@ class Packing:
     min_row_tokens: int
     max_row_tokens: int  # Of replies that share one copy of their prompt.
     ample_row_tokens: int = 0  # Enough to keep a device busy.
-    uses_span: bool = True
+    attention: str = "xla"  # Splash needs no span, and cuDNN needs counts of sequences too.
 
 
 class RowShape(NamedTuple):
@@ -57,6 +64,17 @@ class RowShape(NamedTuple):
 
     length: int
     span: int
+    # For cuDNN: the most replies in a row that need the first of `sequence_widths`, then the most
+    # that need the first or the second, and so on. A reply's prompt counts towards its width.
+    sequences: tuple[int, ...] = ()
+
+    @property
+    def copied_tokens(self) -> int:
+        return int(np.dot(np.diff([0, *self.sequences]), self.widths))
+
+    @property
+    def widths(self) -> list[int]:
+        return sequence_widths(self.span) if self.sequences else []
 
 
 class _Member(NamedTuple):
@@ -118,13 +136,13 @@ def pack(
     if not groups:
         return []
     whole = list(groups.values())
-    length, span = _plain_shape(whole, packing) if shapes is None else _fit(whole, packing, shapes)
+    shape = _plain_shape(whole, packing) if shapes is None else _fit(whole, packing, shapes)
     top_k = max((s.topk_ids.shape[1] for s in samples if s.topk_ids is not None), default=0)
     has_teacher = any(sample.teacher_logp is not None for sample in samples)
-    rows = _rows(whole, length, packing)
+    rows = _rows(whole, shape, packing)
     rows += [[]] * (round_up(len(rows), packing.rows) - len(rows))
     return [
-        _microbatch(rows[start : start + packing.rows], length, span, top_k, has_teacher)
+        _microbatch(rows[start : start + packing.rows], shape, top_k, has_teacher)
         for start in range(0, len(rows), packing.rows)
     ]
 
@@ -133,13 +151,18 @@ def _tokens(block: _Block) -> int:
     return len(block[0].sample.prompt_ids) - 1 + sum(len(m.sample.token_ids) for m in block)
 
 
-def _split(group: _Block, limit: int) -> list[_Block]:
-    blocks = [group[:1]]
-    for member in group[1:]:
-        if _tokens([*blocks[-1], member]) <= limit:
-            blocks[-1].append(member)
-        else:
-            blocks.append([member])
+def _split(group: _Block, room: Sequence[int], size_of: Callable[[_Member], Any]) -> list[_Block]:
+    """Blocks that each fit in `room`, but for a single reply that does not."""
+    blocks: list[_Block] = []
+    left = np.zeros(len(room), int)
+    for member in group:
+        size = size_of(member)
+        if not blocks or (size > left).any():
+            blocks.append([])
+            left = np.array(room)
+            left[0] -= len(member.sample.prompt_ids) - 1
+        blocks[-1].append(member)
+        left -= size
     return blocks
 
 
@@ -148,12 +171,34 @@ def _longest(groups: list[_Block]) -> int:
 
 
 def _largest(groups: list[_Block], packing: Packing) -> int:
-    return max(_tokens(part) for group in groups for part in _split(group, packing.max_row_tokens))
+    def size_of(member: _Member) -> int:
+        return len(member.sample.token_ids)
+
+    parts = (part for group in groups for part in _split(group, [packing.max_row_tokens], size_of))
+    return max(map(_tokens, parts))
 
 
-def _with_span(length: int, longest: int, packing: Packing) -> RowShape:
+def roomiest_shape(length: int, longest: int, packing: Packing) -> RowShape:
+    """The shape with this length that holds the most sequences."""
     span = bucket(longest, smallest=SMALLEST_SPAN, per_doubling=1 + (longest > SHORT_ROW))
-    return RowShape(length, min(span, length) if packing.uses_span else length)
+    span = length if packing.attention == "splash" else min(span, length)
+    if packing.attention != "cudnn":
+        return RowShape(length, span)
+    shares = zip(MOST_COPIED, sequence_widths(span), strict=False)
+    counts = np.cumsum([max(1, share * length // width) for share, width in shares])
+    return RowShape(length, span, tuple(np.minimum(counts, length).tolist()))
+
+
+def _fitted_shape(groups: list[_Block], length: int, longest: int, packing: Packing) -> RowShape:
+    """The shape with this length that has no more room for sequences than its rows need."""
+    shape = roomiest_shape(length, longest, packing)
+    if not shape.sequences:
+        return shape
+    size_of = _sizes(groups, shape)
+    rows = _rows(groups, shape, packing)
+    used = np.max([np.sum([size_of(m) for b in row for m in b], axis=0) for row in rows], axis=0)
+    counts = (min(bucket(int(n)), most) for n, most in zip(used[1:], shape.sequences, strict=True))
+    return shape._replace(sequences=tuple(counts))
 
 
 def _plain_shape(groups: list[_Block], packing: Packing) -> RowShape:
@@ -164,23 +209,27 @@ def _plain_shape(groups: list[_Block], packing: Packing) -> RowShape:
     coarse = bucket(wanted, per_doubling=2 if wanted < SHORT_ROW else 4)
     length = length if wanted <= length else coarse
     is_whole = length <= SHORT_ROW and all(len(group) == 1 for group in groups)
-    return _with_span(length, length if is_whole else _longest(groups), packing)
+    return roomiest_shape(length, length if is_whole else _longest(groups), packing)
 
 
 def _fit(groups: list[_Block], packing: Packing, shapes: list[RowShape]) -> RowShape:
     """The cheapest shape, with a preference for those that need no compile."""
 
     def cost(shape: RowShape) -> float:
-        microbatches = -(-len(_rows(groups, shape.length, packing)) // packing.rows)
+        microbatches = -(-len(_rows(groups, shape, packing)) // packing.rows)
         tokens = shape.length * (1 + shape.span / SPAN_THAT_DOUBLES_COST)
+        if shape.sequences:  # cuDNN's arithmetic does not depend on the shape.
+            tokens = shape.length + shape.copied_tokens / COPIES_THAT_COST_A_TOKEN
         return microbatches * (tokens + packing.ample_row_tokens / 4)
 
     longest, most = _longest(groups), max(_largest(groups, packing), packing.ample_row_tokens)
     lengths = [bucket(longest, smallest=packing.min_row_tokens, per_doubling=4)]
     while lengths[-1] < most:
         lengths.append(bucket(lengths[-1] + 1, per_doubling=4 if lengths[-1] < SHORT_ROW else 8))
-    fresh = [_with_span(length, longest, packing) for length in reversed(lengths)]
-    known = [shape for shape in shapes if shape.span >= longest]
+    fresh = [_fitted_shape(groups, length, longest, packing) for length in reversed(lengths)]
+    # A run may have been resumed with another attention than that of its shapes.
+    is_counted = packing.attention == "cudnn"
+    known = [s for s in shapes if s.span >= longest and bool(s.sequences) == is_counted]
     costs = {shape: cost(shape) for shape in (*fresh, *known)}
     best = min(fresh, key=costs.__getitem__)
     if near := [s for s in known if costs[s] <= TOLERANCE * costs[best] + TOLERATED_TOKENS]:
@@ -189,40 +238,69 @@ def _fit(groups: list[_Block], packing: Packing, shapes: list[RowShape]) -> RowS
     return best
 
 
-def _rows(groups: list[_Block], length: int, packing: Packing) -> list[list[_Block]]:
+def _sizes(groups: list[_Block], shape: RowShape) -> Callable[[_Member], np.ndarray]:
+    """What a reply takes of a row: its own tokens, and then its part of each of `sequences`."""
+    members = [member for group in groups for member in group]
+    tokens = np.array([len(member.sample.token_ids) for member in members])
+    whole = tokens + [len(member.sample.prompt_ids) - 1 for member in members]
+    narrower = [*shape.widths[1:], 0] if shape.sequences else []
+    sizes = np.column_stack([tokens, whole[:, None] > np.array(narrower)])
+    by_owner = {member.owner: size for member, size in zip(members, sizes, strict=True)}
+    return lambda member: by_owner[member.owner]
+
+
+def _rows(groups: list[_Block], shape: RowShape, packing: Packing) -> list[list[_Block]]:
     """Groups are split further only if that saves a microbatch."""
-    limit = min(length, packing.max_row_tokens)
-    blocks = [part for group in groups for part in _split(group, limit)]
-    options = _first_fit(blocks, length), _reply_by_reply(groups, length, limit)
+    size_of = _sizes(groups, shape)
+    room = shape.length, *shape.sequences
+    limit = min(shape.length, packing.max_row_tokens)
+    blocks = [
+        part for group in groups for part in _split(group, (limit, *shape.sequences), size_of)
+    ]
+    options = _first_fit(blocks, room, size_of), _reply_by_reply(groups, room, limit, size_of)
     return min(options, key=lambda rows: -(-len(rows) // packing.rows))
 
 
-def _first_fit(blocks: list[_Block], length: int) -> list[list[_Block]]:
+def _place(block: _Block, left: np.ndarray, size_of: Callable[[_Member], np.ndarray]) -> int:
+    """Takes the block's room from the first row that has it, and returns that row's number."""
+    size = np.sum([size_of(member) for member in block], axis=0)
+    size[0] = _tokens(block)
+    at = int(np.argmax((left >= size).all(axis=1)))
+    left[at] -= size
+    return at
+
+
+def _first_fit(
+    blocks: list[_Block], room: Sequence[int], size_of: Callable[[_Member], np.ndarray]
+) -> list[list[_Block]]:
     """The largest block first."""
     rows: list[list[_Block]] = [[] for _ in blocks]
-    room = np.full(len(blocks), length)
+    left = np.tile(room, (len(rows), 1))
     for block in sorted(blocks, key=_tokens, reverse=True):
-        at = np.argmax(room >= (size := _tokens(block)))
-        rows[at].append(block)
-        room[at] -= size
+        rows[_place(block, left, size_of)].append(block)
     return [row for row in rows if row]
 
 
-def _reply_by_reply(groups: list[_Block], length: int, limit: int) -> list[list[_Block]]:
+def _reply_by_reply(
+    groups: list[_Block], room: Sequence[int], limit: int, size_of: Callable[[_Member], np.ndarray]
+) -> list[list[_Block]]:
     """The longest first: beside a sibling if there is room, or else in the first gap."""
     rows: list[list[_Block]] = [[] for group in groups for _ in group]
-    room = np.full(len(rows), length)
+    left = np.tile(room, (len(rows), 1))
     for group in sorted(groups, key=lambda group: _longest([group]), reverse=True):
-        begun: list[tuple[Any, _Block]] = []
+        begun: list[tuple[int, _Block]] = []
         for member in sorted(group, key=lambda each: len(each.sample.token_ids), reverse=True):
-            size = len(member.sample.token_ids)
-            fitting = (b for b in begun if room[b[0]] >= size and _tokens(b[1]) + size <= limit)
-            if not (place := next(fitting, None)):
-                size = _tokens([member])
-                begun.append(place := (np.argmax(room >= size), []))
-                rows[place[0]].append(place[1])
-            place[1].append(member)
-            room[place[0]] -= size
+            size = size_of(member)
+            for at, block in begun:
+                if (left[at] >= size).all() and _tokens(block) + size[0] <= limit:
+                    block.append(member)
+                    left[at] -= size
+                    break
+            else:
+                block = [member]
+                at = _place(block, left, size_of)
+                rows[at].append(block)
+                begun.append((at, block))
     return [row for row in rows if row]
 
 
@@ -236,9 +314,9 @@ def real_tokens(microbatches: Sequence[Microbatch], samples: Sequence[Sample]) -
 
 
 def _microbatch(
-    rows: list[list[_Block]], length: int, span: int, top_k: int, has_teacher: bool
+    rows: list[list[_Block]], row_shape: RowShape, top_k: int, has_teacher: bool
 ) -> Microbatch:
-    shape = (len(rows), length)
+    shape = (len(rows), row_shape.length)
     fields: dict[str, Any] = {"loss_mask": np.zeros(shape, bool)}
     fields |= {
         name: np.zeros(shape, np.int32) for name in ("tokens", "targets", "owners", *Layout._fields)
@@ -265,7 +343,7 @@ def _microbatch(
                     fields[name][row, start:end] = values
             start = end
     layout = Layout(*(fields.pop(name) for name in Layout._fields))
-    return Microbatch(layout=layout, span=span, **fields)
+    return Microbatch(layout=layout, span=row_shape.span, sequences=row_shape.sequences, **fields)
 
 
 def _segments(blocks: list[_Block]) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ sampler or a reference may go on holding them.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
 from reef_jax.core import hosts
-from reef_jax.core.errors import RunError, UserError
+from reef_jax.core.errors import LogpGapError, RunError, UserError
 from reef_jax.core.records import Metrics, Sample
 from reef_jax.learning.batches import Microbatch, Packing, RowShape, pack, real_tokens, teaches
 from reef_jax.learning.losses import (
@@ -31,7 +31,8 @@ from reef_jax.learning.losses import (
     topk_loss,
 )
 from reef_jax.model.attention import NO_WINDOW
-from reef_jax.model.cpu import compiler_options, cpu_heap
+from reef_jax.model.compiling import Options, forward_options, gradient_options
+from reef_jax.model.cpu import cpu_heap
 from reef_jax.model.policy import Policy, Weights, in_compute_type
 from reef_jax.model.sharding import Issue, issue_here, place, sharding_for, shards
 
@@ -103,7 +104,8 @@ def _shardings(specs: Specs) -> tuple[dict[str, NamedSharding], NamedSharding]:
 
 
 @functools.cache
-def _gradients(loss: Loss, specs: Specs) -> Gradients:
+def _gradients(loss: Loss, specs: Specs, options: Options) -> Gradients:
+    @jax.named_scope("gradient")
     def accumulate(total: Weights, params: Weights, frozen: Weights, microbatch: Any) -> Any:
         (value, sums), gradient = jax.value_and_grad(loss, has_aux=True)(params, frozen, microbatch)
         return optax.tree.add(total, gradient), {"loss": value, **sums}
@@ -115,13 +117,14 @@ def _gradients(loss: Loss, specs: Specs) -> Gradients:
             accumulate,
             donate_argnums=0,
             out_shardings=(placed, everywhere),
-            compiler_options=compiler_options(everywhere.mesh),
+            compiler_options=dict(options),
         ),
     )
 
 
 @functools.cache
 def _updates(optimizer: AdamW, specs: Specs) -> Updates:
+    @jax.named_scope("optimizer")
     def apply(gradient: Weights, moments: optax.OptState, params: Weights, loss: jax.Array) -> Any:
         norm = optax.tree.norm(gradient)
         is_finite = jnp.isfinite(norm) & jnp.isfinite(loss)
@@ -147,21 +150,33 @@ def _updates(optimizer: AdamW, specs: Specs) -> Updates:
 
 class TrainStep:
     def __init__(
-        self, loss: Loss, optimizer: AdamW, like: Weights, issue: Issue = issue_here
+        self,
+        loss: Loss,
+        optimizer: AdamW,
+        like: Weights,
+        issue: Issue = issue_here,
+        options: Options = (),
     ) -> None:
         """`like` gives the parameters' shapes and shardings. `loss` must hash."""
         specs = tuple((name, like[name].shape, like[name].sharding) for name in sorted(like))
         self._issue = issue
-        self.gradients: Gradients = _gradients(loss, specs)
+        self.gradients: Gradients = _gradients(loss, specs, options)
         self.updates: Updates = _updates(optimizer, specs)
 
     def init(self, params: Weights) -> TrainState:
         return TrainState(params, self._issue(self.updates.init, params))
 
     def __call__(
-        self, state: TrainState, frozen: Weights, microbatches: Iterable[Any]
+        self,
+        state: TrainState,
+        frozen: Weights,
+        microbatches: Iterable[Any],
+        check: Callable[[Metrics], None] | None = None,
     ) -> tuple[TrainState, Metrics]:
-        """One update. Metrics are the loss's sums, `loss`, `grad_norm` and `applied` (0 or 1)."""
+        """One update. Metrics are the loss's sums, `loss`, `grad_norm` and `applied` (0 or 1).
+
+        `check` gets the sums before anything is changed, so `state` is whole if it raises.
+        """
         gradient, parts = self._issue(self.gradients.zeros, state.params), []
         for microbatch in microbatches:
             gradient, sums = self._issue(
@@ -175,6 +190,8 @@ class TrainStep:
         metrics = jax.tree.map(
             lambda *each: np.asarray(sum(np.array(each, float))).tolist(), *parts
         )
+        if check:
+            check(metrics)
         params, moments, report = self._issue(
             self.updates.apply, gradient, state.optimizer, state.params, metrics["loss"]
         )
@@ -184,10 +201,18 @@ class TrainStep:
 PER_TOKEN_METRICS = ("entropy", "kl", "clip_fraction", "logp_gap/mean", "logp_gap/ratio")
 
 
-@jax.jit(static_argnums=(0, 1))
-def logp_of(policy: Policy, chunk: int, weights: Weights, batch: Microbatch) -> jax.Array:
-    logp = score(policy, weights, batch, chunk=chunk).logp
-    return jax.lax.with_sharding_constraint(logp, row_sharding(policy, batch))
+# The mean gap between the sampler's and the trainer's log-probs that rounding can explain, in nats.
+ROUNDING_GAP = {"float32": 0.005, "bfloat16": 0.15}
+GRACE_TOKENS = 64  # The mean of a few tokens varies more, so so many more are counted as exact.
+
+
+@functools.cache
+def logp_program(policy: Policy, chunk: int) -> Callable[[Weights, Microbatch], jax.Array]:
+    def logp_of(weights: Weights, batch: Microbatch) -> jax.Array:
+        logp = score(policy, weights, batch, chunk=chunk).logp
+        return jax.lax.with_sharding_constraint(logp, row_sharding(policy, batch))
+
+    return jax.jit(logp_of, compiler_options=dict(forward_options(policy.settings)))
 
 
 def packing_for(train: ConfigDict, policy: Policy) -> Packing:
@@ -196,7 +221,7 @@ def packing_for(train: ConfigDict, policy: Policy) -> Packing:
     window = policy.settings.architecture.window * (policy.settings.attention == "splash")
     most = min(train.max_row_tokens, window or NO_WINDOW)
     ample = min(512 if policy.settings.platform == "cpu" else 4096, train.max_row_tokens)
-    return Packing(rows, train.min_row_tokens, most, ample, policy.settings.attention != "splash")
+    return Packing(rows, train.min_row_tokens, most, ample, policy.settings.attention)
 
 
 def row_sharding(policy: Policy, batch: Microbatch) -> NamedSharding:
@@ -241,6 +266,11 @@ class PolicyObjective:
             sums["expert_load"] = scored.expert_load
         if self.settings.ratio == "likelihood":  # Nothing was sampled.
             return loss, sums
+        if batch.is_fresh is not None:
+            # A low temperature magnifies the logits' rounding, so that is taken out again.
+            rounding = jnp.abs(gap) * jnp.minimum(batch.temperature, 1)
+            sums["fresh_gap"] = jnp.sum(rounding, where=batch.is_fresh)
+            sums["fresh_tokens"] = batch.is_fresh.sum()
         return loss, sums | {
             "logp_gap/mean": jnp.sum(jnp.abs(gap), where=batch.loss_mask),
             "logp_gap/ratio": jnp.sum(jnp.exp(gap), where=batch.loss_mask),
@@ -276,7 +306,9 @@ class Learner:
         # A single update starts from the weights that sampled, so it needs no second pass.
         is_wanted = ("old_logp" in names and not objective.is_against_sampler) or self._loss.tis_cap
         self._needs_old_logp = is_wanted and train.epochs * train.minibatches > 1
-        self._step = TrainStep(objective, make_optimizer(config.optimizer), params, issue)
+        optimizer = make_optimizer(config.optimizer)
+        options = gradient_options(policy.settings)
+        self._step = TrainStep(objective, optimizer, params, issue, options)
 
     def init(self, params: Weights) -> TrainState:
         return self._step.init(params)
@@ -284,8 +316,14 @@ class Learner:
     def weights(self, state: TrainState) -> Weights:
         return self._frozen | state.params
 
-    def update(self, state: TrainState, samples: Sequence[Sample]) -> tuple[TrainState, Metrics]:
-        """Takes `train.epochs` passes over the samples, in `train.minibatches` updates each."""
+    def update(
+        self, state: TrainState, samples: Sequence[Sample], fresh: Collection[int] = ()
+    ) -> tuple[TrainState, Metrics]:
+        """Takes `train.epochs` passes over the samples, in `train.minibatches` updates each.
+
+        `fresh` holds the `drawn_as` of replies that these very weights drew. If the first update
+        gives any of those other log-probs than the sampler did, nothing is trained.
+        """
         train = self._config.train
         self._check(samples)
         groups = {group: at for at, group in enumerate(dict.fromkeys(s.group for s in samples))}
@@ -299,10 +337,15 @@ class Learner:
         packed = list(map(self._pack, parts))
         real = sum(map(real_tokens, packed, parts))
         room = sum(batch.tokens.size for microbatches in packed for batch in microbatches)
-        minibatches = [[self._prepare(state, batch) for batch in each] for each in packed]
-        reports = []
+        minibatches = [
+            [self._prepare(state, _mark_fresh(batch, part, fresh)) for batch in each]
+            for each, part in zip(packed, parts, strict=True)
+        ]
+        reports: list[Metrics] = []
         for microbatches in minibatches * train.epochs:
-            state, report = self._step(state, self._frozen, microbatches)
+            has_moved = any(report["applied"] for report in reports)
+            check = None if has_moved else self._check_gap
+            state, report = self._step(state, self._frozen, microbatches, check)
             reports.append(report)
         shares = {"tokens/real_share": real / room} if room else {}
         return state, _summarise(reports) | shares | {
@@ -319,6 +362,28 @@ class Learner:
             ]
             if len(set(hosts.on_each(lambda: hash(tuple(told))))) > 1:
                 raise RunError("The hosts' samples differ. A recipe must draw from its seed alone.")
+
+    def _check_gap(self, sums: Metrics) -> None:
+        settings = self._policy.settings
+        # Splash multiplies in bfloat16, whatever it is given.
+        is_rounded = settings.attention == "splash" and settings.platform == "tpu"
+        precision = "bfloat16" if is_rounded else settings.dtype.name
+        limit = self._config.train.max_logp_gap or ROUNDING_GAP[precision]
+        gap, tokens = sums.get("fresh_gap", 0), sums.get("fresh_tokens", 0)
+        if gap <= limit * (tokens + GRACE_TOKENS) or not np.isfinite(gap):
+            return  # What is not finite is skipped by the step, and counted.
+        kernels = [
+            f"model.{key}=xla"
+            for key in ("decode_attention", "attention", "experts")
+            if getattr(settings, key) != "xla"
+        ]
+        advice = f" To find a kernel at fault, try {', then '.join(kernels)}." if kernels else ""
+        raise LogpGapError(
+            f"On {tokens:.0f} tokens that these same weights have just drawn, the sampler's and "
+            f"the trainer's log-probs differ by {gap / tokens:.3g} on average. Rounding in "
+            f"{precision} explains up to {limit:g} (train.max_logp_gap), so one of them computes "
+            f"another model, and this step was not taken.{advice}"
+        )
 
     def _would_drift(self, state: TrainState) -> bool:
         """Whether an update with no advantage would move weights that have learned nothing yet.
@@ -345,11 +410,17 @@ class Learner:
         policy, chunk, extra = self._policy, self._config.train.logit_chunk, {}
         batch = place(batch, row_sharding(policy, batch))
         if self._needs_old_logp:
-            extra["old_logp"] = self._issue(logp_of, policy, chunk, self.weights(state), batch)
+            extra["old_logp"] = self._issue(logp_program(policy, chunk), self.weights(state), batch)
         if self._reference is not None:
             base = policy.without_adapter()
-            extra["ref_logp"] = self._issue(logp_of, base, chunk, self._reference, batch)
+            extra["ref_logp"] = self._issue(logp_program(base, chunk), self._reference, batch)
         return batch.replace(**extra)
+
+
+def _mark_fresh(batch: Microbatch, samples: Sequence[Sample], fresh: Collection[int]) -> Microbatch:
+    """Tokens between two replies were not drawn, and have a recorded log-prob of 0."""
+    is_fresh = np.array([sample.drawn_as in fresh for sample in samples])[batch.owners]
+    return batch.replace(is_fresh=is_fresh & batch.loss_mask & (batch.behaviour_logp != 0))
 
 
 def _summarise(reports: list[Metrics]) -> Metrics:

@@ -20,9 +20,9 @@ from reef_jax.core import plugins
 from reef_jax.core.config_checks import loss_name
 from reef_jax.core.errors import suggestion
 from reef_jax.learning.batches import Microbatch
-from reef_jax.model.attention import row_attention
 from reef_jax.model.experts import load_of
 from reef_jax.model.policy import Policy, Weights
+from reef_jax.model.row_kernels import row_attention
 
 
 class Scored(NamedTuple):
@@ -48,7 +48,7 @@ def score(
     Trained positions are moved to the front of their row and scored `chunk` at a time. Chunks with
     none are skipped, and the backward pass recomputes each chunk's logits instead of storing them.
     """
-    attend = row_attention(policy.settings, batch.layout, batch.span)
+    attend = row_attention(policy.settings, batch.layout, batch.span, batch.sequences)
     hidden, _, chosen = policy.forward(weights, batch.tokens, batch.layout.positions, attend)
     rows, length = batch.tokens.shape
     chunk = min(chunk, length)
@@ -67,6 +67,7 @@ def score(
         return jnp.where(mask, joined[row, jnp.argsort(order, axis=1)], 0)
 
     @jax.checkpoint
+    @jax.named_scope("log_probs")
     def score_chunk(fields: tuple[Array, ...]) -> Scored:
         hidden, targets, temperature, ids, mask = fields
 
@@ -79,8 +80,11 @@ def score(
                 else found
             )
 
+        # A branch hands all that its backward pass reads to the outside, which on a GPU would keep
+        # the logits' last steps from being fused.
+        branch = jax.checkpoint(read) if policy.settings.platform == "gpu" else read
         return jax.lax.cond(
-            mask.any(), read, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(read))
+            mask.any(), branch, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(read))
         )
 
     ids = jnp.zeros((rows, length, 0), jnp.int32) if batch.topk_ids is None else batch.topk_ids
@@ -251,6 +255,7 @@ LOSSES: dict[str, Callable[..., Any]] = {
 }
 
 
+@jax.named_scope("loss")
 def policy_loss(
     logp: PerToken,
     *,

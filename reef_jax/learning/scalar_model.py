@@ -22,8 +22,9 @@ from reef_jax.learning.learner import (
     row_sharding,
 )
 from reef_jax.learning.losses import PerToken
-from reef_jax.model.attention import row_attention
+from reef_jax.model.compiling import gradient_options
 from reef_jax.model.policy import HEAD, Policy, Weights
+from reef_jax.model.row_kernels import row_attention
 from reef_jax.model.sharding import Issue, fetch, issue_here, place, sharding_for
 from reef_jax.model.weights import new_adapter
 
@@ -44,7 +45,7 @@ def new_parameters(policy: Policy, base: Weights, seed: int) -> Weights:
 
 @jax.jit(static_argnums=0)
 def outputs(policy: Policy, weights: Weights, batch: Microbatch) -> PerToken:
-    attend = row_attention(policy.settings, batch.layout, batch.span)
+    attend = row_attention(policy.settings, batch.layout, batch.span, batch.sequences)
     hidden = policy.forward(weights, batch.tokens, batch.layout.positions, attend).hidden
     return hidden.astype(jnp.float32) @ weights[WEIGHT] + weights[BIAS]
 
@@ -86,7 +87,9 @@ class ScalarLearner:
         self._frozen = {name: tensor for name, tensor in base.items() if name not in self.first}
         constant = {"learning_rate": learning_rate, "warmup_steps": 0, "decay_steps": 0}
         optimizer = make_optimizer(ConfigDict(config.optimizer.to_dict() | constant))
-        self._step = TrainStep(ScalarObjective(policy, token_loss), optimizer, self.first, issue)
+        objective = ScalarObjective(policy, token_loss)
+        options = gradient_options(policy.settings)
+        self._step = TrainStep(objective, optimizer, self.first, issue, options)
 
     def init(self, params: Weights) -> TrainState:
         return self._step.init(params)

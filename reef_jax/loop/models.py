@@ -23,6 +23,7 @@ from reef_jax.core.records import Prompt, Task, sampling_settings
 from reef_jax.core.releases import BaseModel, Lora
 from reef_jax.learning.learner import Learner
 from reef_jax.learning.scorer import LocalScorer
+from reef_jax.loop.kernels import AMPERE, choose_kernels, compute_capability, proven
 from reef_jax.model import weights as model_weights
 from reef_jax.model.architecture import Architecture, read_architecture
 from reef_jax.model.decoder import DecoderSettings
@@ -31,13 +32,11 @@ from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.sharding import Issue, issue_here, make_mesh
 from reef_jax.model.tensor_files import ModelFolder, TensorFolder
 from reef_jax.sampling.engine import Engine
+from reef_jax.sampling.held_weights import HeldWeights, should_unroll
 from reef_jax.sampling.local_endpoint import LocalEndpoint
 from reef_jax.sampling.sampler import Sampler, default_cache_tokens
-from reef_jax.sampling.scheduler import HeldWeights
 from reef_jax.sampling.slots import Decode
 from reef_jax.store.run_directory import RunDirectory
-
-AMPERE, HOPPER = 8.0, 9.0  # Compute capabilities.
 
 
 @dataclass(frozen=True)
@@ -101,35 +100,35 @@ def make_policy(
     lora: Lora | None,
     devices: Sequence[jax.Device] | None = None,
 ) -> Policy:
-    model, chosen = config.model, {"devices": devices} if devices else {}
-    mesh = make_mesh(config.mesh, architecture, **chosen)
-    device, dtype, attention = mesh.devices.flat[0], model.dtype, model.attention
-    # Before Ampere, a GPU has no bfloat16; before Hopper, cuDNN takes no large heads.
-    capability = getattr(device, "compute_capability", "")  # Only NVIDIA's is a number.
-    generation = float(capability) if capability[:1].isdigit() else 0.0
+    """The policy with the kernels that the config chooses. See `with_proven_kernels`."""
+    model = config.model
+    mesh = make_mesh(config.mesh, architecture, **({"devices": devices} if devices else {}))
+    device = mesh.devices.flat[0]
+    dtype = model.dtype
     if dtype == "auto":
-        dtype = "float32" if device.platform == "cpu" or 0 < generation < AMPERE else "bfloat16"
-    needed = HOPPER if architecture.head_size > 128 else AMPERE
-    has_cudnn = generation >= needed and dtype == "bfloat16"
-    if attention == "auto":
-        attention = "splash" if device.platform == "tpu" else "cudnn" if has_cudnn else "xla"
-    if attention == "cudnn" and not has_cudnn:
-        raise UserError(
-            f"model.attention=cudnn needs a GPU of compute capability {needed} or more, and "
-            "model.dtype=bfloat16."
-        )
+        lacks_bfloat16 = device.platform == "cpu" or 0 < compute_capability(device) < AMPERE
+        dtype = "float32" if lacks_bfloat16 else "bfloat16"
     if model.scan_layers and len({kind.is_sparse for kind in architecture.kinds}) > 1:
         raise UserError(
             "Only some of this model's layers have experts. Set model.scan_layers=false."
         )
-    if architecture.experts and generation >= AMPERE:  # Or every expert would see every token.
-        jax.config.update("jax_ragged_dot_use_gpu_pallas_triton_lowering", True)
     settings = DecoderSettings(
-        *(architecture, mesh, jnp.dtype(dtype), lora, model.remat, model.scan_layers, attention),
+        architecture,
+        mesh,
+        jnp.dtype(dtype),
+        lora,
+        remat=model.remat,
+        scan=model.scan_layers,
         is_base_narrow=model.base_dtype == "bfloat16",
         remat_keeps=tuple(model.remat_keeps),
+        **choose_kernels(model, architecture, device, dtype),
     )
     return Policy(settings, min(usable_ids, architecture.vocabulary))
+
+
+def with_proven_kernels(policy: Policy) -> Policy:
+    """For a policy that will really run, and not only be compiled."""
+    return dataclasses.replace(policy, settings=proven(policy.settings))
 
 
 def find_for_run(config: ConfigDict, run: RunDirectory | None) -> ModelFolder:
@@ -159,7 +158,7 @@ def open_model(
     architecture = read_architecture(folder.path)
     data = config.data
     chat = Chat(folder.path, thinking=data.thinking, date=data.date, is_bare=not data.chat_template)
-    policy = make_policy(config, architecture, chat.vocabulary, lora, devices)
+    policy = with_proven_kernels(make_policy(config, architecture, chat.vocabulary, lora, devices))
     return Model(config, folder, chat, make_sampler(config, policy, chat.end_ids, chat.decode))
 
 
@@ -170,10 +169,22 @@ def make_sampler(
     decode: Decode,
     device_bytes: int = 0,
 ) -> Sampler:
-    most = config.sampling.cache_tokens or default_cache_tokens(
-        policy, device_bytes or min(hosts.on_each(_device_bytes))
+    sampling = config.sampling
+    device_bytes = device_bytes or min(hosts.on_each(_device_bytes))
+    is_accelerator = policy.settings.platform != "cpu"
+    return Sampler(
+        policy,
+        end_ids,
+        decode,
+        sampling.slots,
+        sampling.cache_tokens or default_cache_tokens(policy, device_bytes),
+        unrolls=_is_on(sampling.unroll, auto=should_unroll(policy, device_bytes)),
+        overlaps=_is_on(sampling.overlap, auto=is_accelerator),
     )
-    return Sampler(policy, end_ids, decode, config.sampling.slots, most)
+
+
+def _is_on(setting: str, *, auto: bool) -> bool:
+    return auto if setting == "auto" else setting == "on"
 
 
 def _device_bytes() -> int:

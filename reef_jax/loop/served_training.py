@@ -21,7 +21,7 @@ from ml_collections import ConfigDict
 from reef_jax.checkpoints.training import Checkpoints
 from reef_jax.core import hosts
 from reef_jax.core.endpoint import Endpoint, Json
-from reef_jax.core.errors import Faults, RunError
+from reef_jax.core.errors import Faults, LogpGapError, RunError
 from reef_jax.core.records import Metrics, Task
 from reef_jax.core.releases import Release, ReleaseWeights
 from reef_jax.judging.gate import Decision, Gate, TaskScores
@@ -162,6 +162,7 @@ class Work(NamedTuple):
     step: int
     records: list[Record]
     is_batch: bool  # Or else they wait for the judge.
+    is_fresh: bool = False  # The head drew them all, and in this process.
 
 
 class Trained(NamedTuple):
@@ -196,6 +197,7 @@ class ServedTraining:
         self._baselines: dict[str, tuple[ReleaseWeights, TaskScores]] = {}
         self._caught_up: set[str] = set()
         self._updating: str | None = None
+        self._started = time.time()
         self._unsaved: tuple[Release, dict[str, TrainState]] | None = None
 
     def close(self) -> None:
@@ -244,7 +246,11 @@ class ServedTraining:
         self._recipe.link(name)
         head, step = scenario.head.release, scenario.next_step
         if len(batch := self._fresh(head, Status.QUEUED)) == self._recipe.batch_size:
-            return Work(head, step, batch, True)
+            is_fresh = all(
+                turn.oldest_version == head.version and turn.created > self._started
+                for turn in batch
+            )
+            return Work(head, step, batch, True, is_fresh)
         turns = self._fresh(head, Status.AWAITING_JUDGE)
         return Work(head, step, turns, False) if turns else None
 
@@ -264,7 +270,7 @@ class ServedTraining:
         try:
             with self._faults.watching(f"The last update of {given.head.scenario!r}"):
                 return self._train(given)
-        except OSError:
+        except (OSError, LogpGapError):  # The batch is not at fault, so it is kept.
             raise
         except Exception as error:  # The same batch would fail in the same way for ever.
             self._give_up(given, str(error)[:500])
@@ -283,7 +289,8 @@ class ServedTraining:
             update = self._recipe.sample(
                 work.records, work.step, scorer(learner.weights(state)), others
             )
-        state, learned = learner.update(state, update.samples)
+        fresh = {sample.drawn_as for sample in update.samples} if work.is_fresh else ()
+        state, learned = learner.update(state, update.samples, fresh)
         weights, metrics = learner.weights(state), update.metrics | learned
         if learned["updates/non_finite"]:
             raise RunError("The gradient was not finite.")

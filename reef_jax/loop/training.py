@@ -68,8 +68,13 @@ def _sample_and_update(
     started, rollouts = time.perf_counter(), getattr(recipe, "rollouts", None)
     if rollouts and not recipe.is_asynchronous:
         rollouts.sampler.take_metrics()  # Those of an evaluation.
+    weights = learner.weights(state)
+    fresh = rollouts.fresh if rollouts else {}
+    fresh.clear()
     with recipe_code(recipe.config):
-        batch = recipe.sample(learner.weights(state), cursor)
+        batch = recipe.sample(weights, cursor)
+    drawn_now = fresh.get(id(weights), ())
+    del weights  # Several updates in a step would otherwise keep the first parameters in memory.
     if not (isinstance(batch, Batch) and all(isinstance(each, Sample) for each in batch.samples)):
         cause = f"must return a reef_jax.Batch of samples, not {batch!r:.80}"
         raise plugins.refusal(f"recipe={recipe.config.recipe}", recipe.sample, cause)
@@ -78,7 +83,7 @@ def _sample_and_update(
     metrics |= rollouts.sampler.take_metrics() if rollouts else {}
     if batch.groups and "tokens/sampled" not in metrics:
         metrics |= describe(batch.groups, sampled - started)
-    state, learned = learner.update(state, batch.samples)
+    state, learned = learner.update(state, batch.samples, drawn_now)
     recipe.note_updates(int(learned["updates/applied"]))
     ended = time.perf_counter()
     timing = {
@@ -117,7 +122,7 @@ class Training:
             self.state, arrays = (restored, None) if own is None else restored
             recipe.recall(Memory(saved.pop("recipe", {}), arrays))
             self.progress = Progress(**saved)
-        self.learner.row_shapes += map(RowShape._make, self.progress.row_shapes)
+        self.learner.row_shapes += hosts.rebuilt(list[RowShape], self.progress.row_shapes)
         self.progress.row_shapes = self.learner.row_shapes
 
     def close(self) -> None:

@@ -128,6 +128,8 @@ def project_onto_rows(
     }
     if table.dtype == jnp.bfloat16 and (platform == "cpu" or x.dtype != table.dtype):
         return _onto_narrow_rows(x, table)
+    if platform == "gpu" and table.dtype == jnp.bfloat16:
+        return _onto_rows_of_one_type(x, table)
     if platform != "cpu":
         return jnp.einsum("bti,oi->bto", x, table, **exact)
     # With three axes, XLA's CPU backend would transpose the gradient one element at a time.
@@ -161,6 +163,17 @@ _onto_narrow_rows.defvjp(
 )
 
 
+@jax.custom_vjp
+def _onto_rows_of_one_type(x: Array, table: Array) -> Array:
+    """With JAX's own rule, the float32 gradient would make a GPU widen the whole table."""
+    return jnp.einsum("bti,oi->bto", x, table, preferred_element_type=jnp.float32)
+
+
+_onto_rows_of_one_type.defvjp(
+    lambda x, table: (_onto_rows_of_one_type(x, table), (x, table)), _onto_narrow_rows_backward
+)
+
+
 def rows_of(table: Float[Array, "rows width"], indices: Array, platform: str) -> Array:
     """In a loop, the CPU backend would first widen the whole of a bfloat16 table."""
     if platform == "cpu" and table.dtype == jnp.bfloat16:
@@ -168,18 +181,19 @@ def rows_of(table: Float[Array, "rows width"], indices: Array, platform: str) ->
     return table[indices]
 
 
-def compiler_options(mesh: Any) -> dict[str, str] | None:
-    """By default the CPU backend starts every recomputation at once, and holds all results."""
-    is_cpu = mesh.devices.flat[0].platform == "cpu"
-    return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if is_cpu else None
-
-
 def cos_and_sin(angles: Array) -> tuple[Array, Array]:
-    """In a loop, which XLA does not fuse: it would compute them again for each head and layer."""
-    cos, sin = jax.lax.map(
-        lambda is_sine: jnp.where(is_sine, jnp.sin(angles), jnp.cos(angles)), jnp.array([0, 1])
-    )
-    return cos, sin
+    """A CPU takes them in a loop, or it would compute them again for each head and layer."""
+
+    def plain(angles: Array) -> tuple[Array, Array]:
+        return jnp.cos(angles), jnp.sin(angles)
+
+    def unfused(angles: Array) -> tuple[Array, Array]:
+        cos, sin = jax.lax.map(
+            lambda is_sine: jnp.where(is_sine, jnp.sin(angles), jnp.cos(angles)), jnp.array([0, 1])
+        )
+        return cos, sin
+
+    return jax.lax.platform_dependent(angles, cpu=unfused, default=plain)
 
 
 def cache_dtype(platform: str, dtype: Any) -> Any:

@@ -4,6 +4,7 @@ Modules are named as in Hugging Face checkpoints, so a parameter's path is its s
 Attention is an argument, which is all that differs between prefill, decoding and training.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,12 +23,15 @@ from reef_jax.model.architecture import Architecture, LayerKind
 from reef_jax.model.attention import NO_WINDOW, Attend, Stacked, Window
 from reef_jax.model.cpu import project, project_onto_rows, rows_of
 from reef_jax.model.rotary import Rotation, rotate, rotation_at
+from reef_jax.model.row_kernels import ATTENTION, is_cudnn_forward
 from reef_jax.model.sharding import Axes, constrain
 
 Hidden = Float[Array, "batch time width"]
 
 STACKED = "all"  # In a stacked tensor's name, in place of the layer's or the expert's number.
 KEPT = "kept"
+# The projections that read one input, by the name of the one matrix that may stand for them.
+JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"silu": nn.silu, "gelu_pytorch_tanh": nn.gelu}
 
 
@@ -57,11 +61,17 @@ class DecoderSettings:
     lora: Lora | None = None
     remat: bool = False
     scan: bool = False  # The layers' weights and caches are stacked, and one layer is compiled.
-    attention: str = "xla"  # Or splash, or cudnn.
+    joins: bool = False  # The weights hold the matrices of `JOINED`, in place of their members.
+    # The kernels. Each "xla" is the reference for its alternatives.
+    attention: str = "xla"  # Over packed rows. Or splash, or cudnn.
+    decode_attention: str = "xla"  # Over the cache. Or pallas, or cudnn.
+    experts: str = "xla"  # Or ragged_dot, or mosaic.
+    cuda_graphs: bool = False
+    triton_gemm: bool = False
     # For a few tokens at a time: activations move to the weights' shards, which are never gathered.
     stationary: bool = False
     is_base_narrow: bool = False  # A frozen base stays in bfloat16, whatever `dtype` is.
-    remat_keeps: tuple[str, ...] = ()  # The projections whose outputs are not recomputed.
+    remat_keeps: tuple[str, ...] = ()  # Projections, or attention, whose outputs are kept.
 
     @property
     def frozen_dtype(self) -> Any:
@@ -109,11 +119,33 @@ class Linear(Part):
         if self.bias:
             y += self.tensor("bias", (self.features,), self.axes[1:])
         lora = self.settings.lora
-        if lora and self.name in lora.targets:
-            low_rank = Linear(self.settings, lora.rank, (self.axes[0], None), name="lora_A")(x)
+        members = JOINED.get(self.name or "", [self.name])
+        if lora and (rank := lora.rank * sum(name in lora.targets for name in members)):
+            low_rank = Linear(self.settings, rank, (self.axes[0], None), name="lora_A")(x)
             up = Linear(self.settings, self.features, (None, self.axes[1]), name="lora_B")
             y += up(low_rank * (lora.alpha / lora.rank))
         return checkpoint_name(y, KEPT) if self.settings.keeps(self.name) else y
+
+
+def projections(
+    settings: DecoderSettings, joined: str, x: Hidden, sizes: Sequence[int], axis: str, bias: bool
+) -> list[Array]:
+    """The outputs of the members of `JOINED[joined]`, whether they are held joined or apart."""
+    if not settings.joins:
+        members = zip(JOINED[joined], sizes, strict=True)
+        return [Linear(settings, size, ("width", axis), bias, name=n)(x) for n, size in members]
+    y = Linear(settings, sum(sizes), ("width", axis), bias, name=joined)(x)
+    count = settings.mesh.shape["tensor"]
+    edges = [total // count for total in itertools.accumulate(sizes[:-1])]
+    parts = jnp.split(y.reshape(*y.shape[:-1], count, -1), edges, axis=-1)
+    return [part.reshape(*y.shape[:-1], -1) for part in parts]
+
+
+def join_features(mesh: Mesh, parts: Sequence[Array]) -> Array:
+    """Joins along the last axis shard by shard, so that each device keeps its own features."""
+    leading = parts[0].shape[:-1]
+    by_shard = [part.reshape(*leading, mesh.shape["tensor"], -1) for part in parts]
+    return jnp.concatenate(by_shard, axis=-1).reshape(*leading, -1)
 
 
 class RMSNorm(Part):
@@ -133,22 +165,23 @@ class SelfAttention(Part):
     def __call__(self, x: Hidden, reach: Reach, attend: Attend, cache: Any) -> tuple[Hidden, Any]:
         settings, shape = self.settings, self.settings.architecture
 
-        def heads_of(name: str, heads: int, norm: str) -> Array:
-            size = heads * shape.head_size
-            y = Linear(settings, size, ("width", "heads"), shape.qkv_bias, name=f"{name}_proj")(x)
+        def in_heads(name: str, y: Array, norm: str) -> Array:
             if norm == "all heads":
                 y = RMSNorm(settings, name=f"{name}_norm")(y)
-            y = y.reshape(*x.shape[:2], heads, shape.head_size)
+            y = y.reshape(*x.shape[:2], -1, shape.head_size)
             y = constrain(y, settings.mesh, "batch", None, "heads", None)
             return RMSNorm(settings, name=f"{name}_norm")(y) if norm == "each head" else y
 
-        queries = heads_of("q", shape.heads, shape.family.qk_norm)
-        keys = heads_of("k", shape.kv_heads, shape.family.qk_norm)
-        values = heads_of("v", shape.kv_heads, "")
+        sizes = [heads * shape.head_size for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        queries, keys, values = projections(settings, "qkv_proj", x, sizes, "heads", shape.qkv_bias)
+        queries = in_heads("q", queries, shape.family.qk_norm)
+        keys = in_heads("k", keys, shape.family.qk_norm)
+        values = in_heads("v", values, "")
         queries, keys = rotate(queries, reach.rotation), rotate(keys, reach.rotation)
         if shape.query_scale != 1:
             queries *= shape.query_scale
-        mixed, cache = attend(queries, keys, values, cache, reach.window)
+        with jax.named_scope("attention"):
+            mixed, cache = attend(queries, keys, values, cache, reach.window)
         merge = Linear(settings, shape.width, ("heads", "width"), shape.output_bias, name="o_proj")
         return merge(mixed.reshape(*x.shape[:2], -1)), cache
 
@@ -157,10 +190,8 @@ class MLP(Part):
     @nn.compact
     def __call__(self, x: Hidden) -> tuple[Hidden, None]:
         settings, shape = self.settings, self.settings.architecture
-        gate, up = (
-            Linear(settings, shape.mlp_width, ("width", "mlp"), shape.mlp_bias, name=name)(x)
-            for name in ("gate_proj", "up_proj")
-        )
+        sizes = shape.mlp_width, shape.mlp_width
+        gate, up = projections(settings, "gate_up_proj", x, sizes, "mlp", shape.mlp_bias)
         down = Linear(settings, shape.width, ("mlp", "width"), shape.mlp_bias, name="down_proj")
         return down(settings.lay_out(ACTIVATIONS[shape.family.activation](gate) * up, "mlp")), None
 
@@ -212,9 +243,16 @@ class SparseMLP(Part):
         table = Tensors(settings, router, name="gate")()["weight"]
         routing = experts.route(project_onto_rows(x, table, settings.platform), mixture)
         tensors = Tensors(settings, specs, name="experts")()
-        mixed = experts.mix(
-            settings.mesh, network, tensors, x, routing, is_stationary=settings.stationary
-        )
+        with jax.named_scope("experts"):
+            mixed = experts.mix(
+                settings.mesh,
+                network,
+                tensors,
+                x,
+                routing,
+                is_stationary=settings.stationary,
+                kernel=settings.experts,
+            )
         return settings.lay_out(mixed, "width"), routing[1]
 
 
@@ -263,7 +301,8 @@ class Layers(Part):
                 params: Any = self.get_variable("params", str(index))
                 x, entry, chosen = _apply_layer(settings, kind.is_sparse, params, *inputs)
             updated.append(entry)
-            choices += [chosen] * kind.is_sparse
+            if kind.is_sparse:
+                choices.append(chosen)
         return Forward(x, updated, jnp.array(choices) if choices else None)
 
 
@@ -300,8 +339,16 @@ def _apply_layer(settings: DecoderSettings, is_sparse: bool, params: Any, *input
     apply = Layer(settings, is_sparse, parent=None).apply
     # On a CPU, storing more than the projections costs more than computing it again.
     if settings.remat or settings.platform == "cpu":
-        apply = jax.checkpoint(apply, policy=jax.checkpoint_policies.save_only_these_names(KEPT))
+        apply = jax.checkpoint(apply, policy=_what_to_keep(settings))
     return apply({"params": params}, *inputs)
+
+
+def _what_to_keep(settings: DecoderSettings) -> Callable[..., Any]:
+    policies = jax.checkpoint_policies
+    if ATTENTION not in settings.remat_keeps:
+        return policies.save_only_these_names(KEPT)
+    named = policies.save_only_these_names(KEPT, ATTENTION)
+    return policies.save_from_both_policies(named, is_cudnn_forward)
 
 
 class TokenTable(Part):

@@ -4,6 +4,7 @@ Tokens are sorted by expert, so each projection is one ragged product, and none 
 device holds whole experts. It computes its own for the tokens that it sees, and the results add up.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from reef_jax.model.architecture import Experts
-from reef_jax.model.cpu import matmul_precision
+from reef_jax.model.ragged import PRODUCTS
 from reef_jax.model.sharding import RULES, sharding_for
 
 Chosen = Int[Array, "batch time chosen"]
@@ -36,16 +37,18 @@ def mix(
     routing: tuple[Shares, Chosen],
     *,
     is_stationary: bool,
+    kernel: str = "xla",
 ) -> Float[Array, "batch time width"]:
     """While decoding, the few tokens go to all experts. In training, FSDP gathers the experts."""
+    mix_own = functools.partial(_mix_own, kernel, network)
     if mesh.size == 1:
-        return _mix_own(network, tensors, x, *routing)
+        return mix_own(tensors, x, *routing)
     holders = RULES["experts"] if is_stationary else RULES["experts"][:1]
     rows = sharding_for(mesh, x.shape[:1], ("replicas" if is_stationary else "batch",)).spec
 
     def local(tensors: Any, x: Array, shares: Shares, chosen: Chosen) -> Array:
         first = jax.lax.axis_index(holders) * len(jax.tree.leaves(tensors)[0])
-        return jax.lax.psum(_mix_own(network, tensors, x, shares, chosen - first), holders)
+        return jax.lax.psum(mix_own(tensors, x, shares, chosen - first), holders)
 
     specs = (PartitionSpec(holders), rows, rows, rows)
     return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)(
@@ -53,7 +56,9 @@ def mix(
     )
 
 
-def _mix_own(network: Network, tensors: Any, x: Array, shares: Shares, chosen: Chosen) -> Array:
+def _mix_own(
+    kernel: str, network: Network, tensors: Any, x: Array, shares: Shares, chosen: Chosen
+) -> Array:
     count = len(jax.tree.leaves(tensors)[0])
     own = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()  # Others sort last.
     order, sizes = jnp.argsort(own), jnp.bincount(own, length=count + 1)[:count]
@@ -61,12 +66,11 @@ def _mix_own(network: Network, tensors: Any, x: Array, shares: Shares, chosen: C
 
     def ragged(rows: Array, matrices: Array) -> Array:
         # A kernel leaves the rows past the last group undefined, and their gradients too.
-        rows, precision = jnp.where(is_own, rows, 0), matmul_precision(rows.dtype)
-        product = jax.lax.ragged_dot(rows, matrices.astype(rows.dtype), sizes, precision)
+        product = PRODUCTS[kernel](jnp.where(is_own, rows, 0), matrices.astype(rows.dtype), sizes)
         return jnp.where(is_own, product, 0)
 
     outputs = network(ragged, tensors, x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]])
-    by_token = outputs[jnp.argsort(order)].reshape(*chosen.shape, -1)
+    by_token = outputs.at[jnp.argsort(order)].get(unique_indices=True).reshape(*chosen.shape, -1)
     return jnp.sum(by_token * shares[..., None], axis=-2).astype(x.dtype)
 
 

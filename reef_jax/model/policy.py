@@ -52,6 +52,7 @@ class Policy:
         outputs: Any = Decoder(self.settings).apply(variables, tokens, positions, attend, cache)
         return outputs
 
+    @jax.named_scope("logits")
     def logits(self, weights: Weights, hidden: Hidden) -> Float[Array, "batch time vocabulary"]:
         """In float32, whatever the compute type."""
         head = weights[EMBEDDING if self.settings.architecture.tied else HEAD]

@@ -216,6 +216,9 @@ class Rollouts:
     sampler: Sampler
     engine: Callable[[], LocalEndpoint] = NotImplemented  # It is started only if it is needed.
     harness: Harness = field(default_factory=Harness)
+    # The `drawn_as` of what was drawn wholly by one set of weights, by the `id` of that set. The
+    # loop empties it before each step, and then checks the trainer against it.
+    fresh: dict[int, set[int]] = field(default_factory=dict, compare=False)
 
     def __call__(
         self,
@@ -231,6 +234,7 @@ class Rollouts:
         agent = self.agent(self.engine().holding(weights), settings)
         places = itertools.product(enumerate(prompts), range(size))
         flat = self.run(agent, [(p.task, self.seed_at(*seed, at, n)) for (at, p), n in places])
+        self.note_fresh(weights, flat)
         return _grouped(prompts, flat, size)
 
     def start(
@@ -265,9 +269,17 @@ class Rollouts:
                     )
                     for at, each in enumerate(scores.results(len(asked), Trajectory))
                 ]
+            ages = map(pipeline.age_of, jobs)
+            self.note_fresh(
+                weights, (each for each, age in zip(flat, ages, strict=True) if not age)
+            )
             return _grouped(prompts, flat, size)
 
         return finish
+
+    def note_fresh(self, weights: Weights, trajectories: Iterable[Trajectory]) -> None:
+        drawn = (sample.drawn_as for each in trajectories for sample in each.samples())
+        self.fresh.setdefault(id(weights), set()).update(drawn)
 
     def replies(
         self,

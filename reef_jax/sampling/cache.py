@@ -27,6 +27,7 @@ from reef_jax.model.attention import (
 )
 from reef_jax.model.decoder import DecoderSettings
 from reef_jax.model.sharding import RULES, shards
+from reef_jax.sampling.page_kernels import read_by_cudnn, read_by_pallas
 from reef_jax.sampling.pages import BLANK, PAGE
 
 LANES = 8  # Rows that read one prompt together.
@@ -160,54 +161,25 @@ def _attend(
         return _read_rows(settings.platform, cache, tables, ends, sharing, queries, window)
 
     def by_kernel() -> Queries:
-        return read_by_kernel(settings, cache, tables, ends[:, 0], queries[:, 0])[:, None]
+        inputs = queries[:, 0], *cache, tables, jnp.maximum(ends[:, 0], 1)
+        if settings.decode_attention == "cudnn":
+            return read_by_cudnn(*inputs)[:, None]
+        return read_by_pallas(*inputs, interpret=settings.platform == "cpu")[:, None]
 
-    if queries.shape[1] > 1 or not has_kernel(settings):
+    if queries.shape[1] > 1 or settings.decode_attention == "xla":
         return plain(), cache
     if window is None:
         return by_kernel(), cache
     return jax.lax.cond(ends.max() <= window, by_kernel, plain), cache  # They know no window.
 
 
+@jax.named_scope("cache_write")
 def _write(tables: Array, ends: Array, pool: Array, new: Keys) -> Array:
     """Each head is indexed too. Given a slice of heads, a TPU would transpose the whole pool."""
     column, place = jnp.divmod(jnp.maximum(ends - 1, 0), PAGE)
     page = jnp.where(ends > 0, jnp.take_along_axis(tables, column, axis=1), pool.shape[1])
     at = jnp.arange(len(pool)), page[..., None], place[..., None]
-    return pool.at[at].set(new.astype(pool.dtype), mode="drop")
-
-
-def has_kernel(settings: DecoderSettings) -> bool:
-    """Both multiply in bfloat16, and take only some sizes of head."""
-    size = settings.architecture.head_size
-    fits = {"splash": size % 128 == 0, "cudnn": size.bit_count() == 1, "xla": False}
-    return fits[settings.attention] and settings.dtype == jnp.bfloat16
-
-
-def read_by_kernel(
-    settings: DecoderSettings,
-    cache: LayerCache,
-    tables: Int[Array, "rows table"],
-    ends: Int[Array, "rows"],
-    queries: Float[Array, "rows heads size"],
-) -> Float[Array, "rows heads size"]:
-    """JAX's Pallas kernel for a TPU or a GPU. On a CPU it is interpreted."""
-    scaled = (queries * queries.shape[-1] ** -0.5).astype(cache.keys.dtype)
-    lengths, interpret = jnp.maximum(ends, 1), settings.platform == "cpu"
-    if settings.attention == "cudnn":
-        from jax.experimental.pallas.ops.gpu import paged_attention as gpu
-
-        # Few rows cannot occupy a GPU, unless each one's pages are split between its cores.
-        splits = 16 if len(queries) < 32 else 4
-        blocks = {"k_splits": splits, "pages_per_compute_block": 4, "num_warps": 4}
-        output = gpu.paged_attention(scaled, *cache, tables, lengths, **blocks, interpret=interpret)
-        return output.astype(queries.dtype)
-    from jax.experimental.pallas import tpu
-    from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention as on_tpu
-
-    with tpu.force_tpu_interpret_mode(tpu.InterpretParams() if interpret else None):  # type: ignore[arg-type]
-        output = on_tpu(scaled, *cache, lengths, tables, pages_per_compute_block=32)
-    return output.astype(queries.dtype)
+    return pool.at[at].set(new.astype(pool.dtype), mode="drop", unique_indices=True)
 
 
 Part = tuple[Array, Array]  # Attention over some of the keys, and the log of their total weight.

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
+from reef_jax.model.compiling import decoding_options, forward_options
 from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.sharding import shards
 from reef_jax.sampling.cache import (
@@ -36,6 +37,7 @@ class Steer(NamedTuple):
         return jnp.where(logits > 0, logits / self.repetition, logits * self.repetition) + self.bias
 
 
+@jax.named_scope("draw")
 def draw(
     logits: Logits,
     keys: Key[Array, "rows"],
@@ -139,6 +141,22 @@ class Chunk(NamedTuple):
     top_logprobs: Float[Array, "chunk slots alternatives"]
 
 
+class Progress(NamedTuple):
+    """How far each slot has come. It stays on the devices, from one chunk to the next."""
+
+    active: Bool[Array, "all_slots"]
+    last_token: Int[Array, "all_slots"]
+    length: Int[Array, "all_slots"]
+
+
+class Seating(NamedTuple):
+    """The slot that each row of a chunk stands for."""
+
+    order: Int[Array, "slots"]  # -1 is an idle row.
+    is_ahead: Bool[Array, "slots"]  # The host has not read its last chunk, so `Progress` holds.
+
+
+@jax.named_scope("prefill")
 def prefill(
     policy: Policy,
     weights: Weights,
@@ -155,19 +173,27 @@ def prefill(
     return policy.forward(weights, tokens, ends - 1, attend, cache).cache
 
 
+@jax.named_scope("decode")
 def decode_chunk(
     policy: Policy,
     end_ids: tuple[int, ...],
     alternatives: int,
     weights: Weights,
     cache: Cache,
+    progress: Progress,
+    seating: Seating,
     slots: Slots,
     tables: Int[Array, "slots table"],
     sharing: Sharing | None,
     limit: Int[Array, ""],
     steer: Steer | None = None,
-) -> tuple[Cache, Chunk]:
+) -> tuple[Cache, Progress, Chunk]:
     """Samples up to `limit` tokens in every active slot, and stops early once none is."""
+    caught_up = {
+        name: jnp.where(seating.is_ahead, column[seating.order], getattr(slots, name))
+        for name, column in progress._asdict().items()
+    }
+    slots = slots._replace(**caught_up)
     policy, ends = policy.changed(stationary=True), jnp.array(end_ids, jnp.int32)
     is_end = jnp.isin(jnp.arange(policy.settings.architecture.vocabulary), ends)
     keys = jax.random.wrap_key_data(slots.key, impl="threefry2x32")
@@ -209,14 +235,19 @@ def decode_chunk(
     sizes, types = (size, (*size, alternatives)), (jnp.int32, jnp.float32)
     empty = Chunk(slots, *(jnp.zeros(shape, dtype) for shape in sizes for dtype in types))
     _, cache, chunk = jax.lax.while_loop(is_running, advance, (jnp.int32(0), cache, empty))
-    return cache, chunk
+    seats = jnp.where(seating.order < 0, len(progress.active), seating.order)
+    progress = Progress._make(
+        column.at[seats].set(getattr(chunk.slots, name), mode="drop")
+        for name, column in progress._asdict().items()
+    )
+    return cache, progress, chunk
 
 
 class Programs(NamedTuple):
     empty_cache: Callable[[], Cache]
     copy_pages: Callable[..., Cache]
     prefill: Callable[..., Cache]
-    decode_chunk: Callable[..., tuple[Cache, Chunk]]
+    decode_chunk: Callable[..., tuple[Cache, Progress, Chunk]]
 
 
 @functools.cache
@@ -233,10 +264,16 @@ def programs_for(policy: Policy, end_ids: tuple[int, ...], shape: CacheShape) ->
         jax.jit(
             functools.partial(copy_pages, policy.settings), donate_argnums=0, out_shardings=placed
         ),
-        jax.jit(functools.partial(prefill, policy), donate_argnums=1, out_shardings=placed),
+        jax.jit(
+            functools.partial(prefill, policy),
+            donate_argnums=1,
+            out_shardings=placed,
+            compiler_options=dict(forward_options(policy.settings)),
+        ),
         jax.jit(
             functools.partial(decode_chunk, policy, end_ids, shape.alternatives),
             donate_argnums=1,
-            out_shardings=(placed, everywhere),
+            out_shardings=(placed, everywhere, everywhere),
+            compiler_options=dict(decoding_options(policy.settings)),
         ),
     )

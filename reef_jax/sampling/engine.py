@@ -25,7 +25,8 @@ from reef_jax.core.endpoint import Json, fail, settle
 from reef_jax.core.errors import RunError
 from reef_jax.core.records import Completion, Request
 from reef_jax.model.policy import Policy, Weights, in_compute_type
-from reef_jax.sampling.scheduler import Generation, HeldWeights, Scheduler
+from reef_jax.sampling.held_weights import HeldWeights
+from reef_jax.sampling.scheduler import Generation, Scheduler
 from reef_jax.sampling.slots import Reply
 
 logger = logging.getLogger(__name__)

@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -11,16 +12,18 @@ from typing import cast
 from reef_jax.core import hosts
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Completion, Metrics, Request
-from reef_jax.model.policy import Policy, Weights, in_compute_type
+from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.sharding import bucket, round_up, shards
 from reef_jax.sampling.cache import TABLE_MULTIPLE, CacheShape, page_bytes
+from reef_jax.sampling.held_weights import HeldWeights
 from reef_jax.sampling.pages import PAGE, pages_for
-from reef_jax.sampling.scheduler import Capacity, Generation, HeldWeights, Scheduler
+from reef_jax.sampling.scheduler import Capacity, Generation, Scheduler
 from reef_jax.sampling.slots import Decode, Reply
 from reef_jax.sampling.steering import MatcherFor
 
 MOST_ALTERNATIVES = 20
 MEMORY_SHARE = 0.4  # Of a device, for the cache, unless sampling.cache_tokens says otherwise.
+ROUNDS_BETWEEN_STOPS = 16
 SPARE_PAGES = 64  # So that longer prompts in a later batch need no new compile.
 USUAL_CONTEXT = 4096
 NO_WEIGHTS = HeldWeights({})
@@ -33,11 +36,15 @@ def default_cache_tokens(policy: Policy, device_bytes: int) -> int:
 
 @dataclass(frozen=True)
 class Sampler:
+    """A model's sampler. It holds no weights and no cache: each batch makes a scheduler."""
+
     policy: Policy
     end_ids: tuple[int, ...]
     decode: Decode
     max_slots: int
     cache_tokens: int = 1 << 40  # The most. One reply always fits on each shard.
+    unrolls: bool = False  # It decodes from a copy of the layers. See `held_weights`.
+    overlaps: bool = False  # A chunk is queued before the last one is read.
     usage: Counter[str] = field(default_factory=Counter, compare=False)
     largest: Counter[int] = field(default_factory=Counter, compare=False)  # Pool, by table.
 
@@ -66,7 +73,8 @@ class Sampler:
             )
 
     def scheduler(self, capacity: Capacity, matcher_for: MatcherFor = NotImplemented) -> Scheduler:
-        return Scheduler(self.policy, self.end_ids, self.decode, capacity, self.usage, matcher_for)
+        parts = self.policy, self.end_ids, self.decode, capacity, self.usage, matcher_for
+        return Scheduler(*parts, unrolls=self.unrolls, overlaps=self.overlaps)
 
     def for_batch(self, requests: Sequence[Request]) -> Capacity:
         """Room for every slot's longest reply, if the memory allows it.
@@ -168,23 +176,25 @@ class Pipeline:
 
     def finish(self, weights: Weights, jobs: Sequence[Generation]) -> list[Completion]:
         self._version += 1
-        held = HeldWeights(in_compute_type(self._sampler.policy, weights), self._version)
+        held = HeldWeights(weights, self._version)
         unfinished, completions = self._take_on(), []
         for job in unfinished:
             job.held = held
+        # Several hosts agree to stop through a collective, which waits for the queued chunk.
+        period = ROUNDS_BETWEEN_STOPS if self._sampler.overlaps and hosts.cluster else 1
+        rounds = itertools.count()
         try:
             for job in jobs:
                 while self._scheduler and not job.future.done():
-                    hosts.check_stop()
+                    if next(rounds) % period == 0:
+                        hosts.check_stop()
                     self._scheduler.advance()
                 completions.append(job.future.result())
         finally:
             for job in unfinished:  # Or these weights would stay in memory during the update.
                 job.held = NO_WEIGHTS
-        ages, usage = (
-            [self._version - cast(int, job.first_label) for job in jobs],
-            self._sampler.usage,
-        )
+        ages = list(map(self.age_of, jobs))
+        usage = self._sampler.usage
         usage.update(
             age=sum(ages), replies=len(ages), ahead=self._version > 1 or len(unfinished) > len(jobs)
         )
@@ -192,6 +202,10 @@ class Pipeline:
         if self._scheduler and self._scheduler.is_idle:
             self._scheduler = None
         return completions
+
+    def age_of(self, job: Generation) -> int:
+        """How many later sets of weights have come since the reply began."""
+        return self._version - cast(int, job.first_label)
 
     def _take_on(self) -> list[Generation]:
         """If the new requests need a larger cache, those under way are computed again in it."""

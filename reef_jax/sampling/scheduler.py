@@ -3,6 +3,9 @@
 A request starts from the longest match that its own weights have left in the cache, and computes
 only the rest. A chunk is only as wide as the replies that run. When the pages run out, the youngest
 reply gives up its own and waits, and its tokens are computed again later.
+
+With overlap, a round queues its chunks before it reads those of the round before, so the device
+works while the host does. The price is that a reply's slot is free one round later.
 """
 
 import itertools
@@ -10,32 +13,25 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from reef_jax.core.endpoint import fail, succeed
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Completion
-from reef_jax.model.policy import Policy, Weights
+from reef_jax.model.policy import Policy
 from reef_jax.model.sharding import place, shards
 from reef_jax.sampling.cache import LANES, ROWS, CacheShape, Sharing
-from reef_jax.sampling.decode import CHUNK_TOKENS, Steer, programs_for
+from reef_jax.sampling.decode import CHUNK_TOKENS, Chunk, Seating, Steer, programs_for
+from reef_jax.sampling.held_weights import DecodingWeights, HeldWeights, unrolled
 from reef_jax.sampling.pages import BLANK, PAGE, SMALLEST_REUSE, Page, PagePool
 from reef_jax.sampling.slots import Decode, Reply, SlotTable
 from reef_jax.sampling.steering import MatcherFor, Steering
 
 PIECE = 32  # Tokens of a prompt in one row.
 NARROWING = 4  # From one compiled number of rows to the next.
-
-
-@dataclass(frozen=True, eq=False)
-class HeldWeights:
-    """Weights in the compute type. The cache remembers only the label, so they can be freed."""
-
-    weights: Weights
-    label: object = field(default_factory=object)
 
 
 @dataclass(eq=False)
@@ -84,6 +80,22 @@ class _Running:
     context: list[int]  # As it was when this began.
     computed: int  # Of those.
     prompt: int  # Equal for the replies to one prompt.
+    unread: int = 0  # The most tokens that queued chunks may add to its reply.
+
+    @property
+    def tokens_left(self) -> int:
+        """The most that a further chunk could add."""
+        reply = self.job.reply
+        return reply.request.settings.max_new_tokens - len(reply.token_ids) - self.unread
+
+
+class _Queued(NamedTuple):
+    """A chunk that has been given to the device, and not yet read."""
+
+    chunk: Chunk
+    order: np.ndarray
+    runs: dict[int, _Running]  # By slot. Some may have left their slot since.
+    limit: int
 
 
 class Scheduler:
@@ -97,15 +109,24 @@ class Scheduler:
         capacity: Capacity,
         usage: Counter[str],
         matcher_for: MatcherFor,
+        *,
+        unrolls: bool,
+        overlaps: bool,
     ) -> None:
         self.capacity, self._usage, self._matcher_for = capacity, usage, matcher_for
         self._settings, self._unsteered = policy.settings, dict[int, Steer]()
         self._shards = shards(policy.settings.mesh, "batch")
-        self._programs = programs_for(policy, end_ids, capacity.cache)
+        self._programs = programs_for(
+            unrolled(policy) if unrolls else policy, end_ids, capacity.cache
+        )
         self._slots = SlotTable(self._shards * capacity.slots, end_ids, decode)
         self._tables = np.zeros((self._shards * capacity.slots, capacity.cache.table), np.int32)
         self._pools = [PagePool(capacity.pages) for _ in range(self._shards)]
         self._cache = self._programs.empty_cache()
+        self._weights = DecodingWeights(policy, unrolls=unrolls)
+        self._overlaps = overlaps
+        self._queued: deque[_Queued] = deque()
+        self._progress: Any = None
         self._waiting: deque[Generation] = deque()
         self._running: dict[int, _Running] = {}  # By slot, the oldest first.
         self._prompts = itertools.count()
@@ -118,6 +139,7 @@ class Scheduler:
             self._compute(held, [[]] * self._shards, rows)
         for width in self.capacity.widths:
             self._decode(held, [[]] * self._shards, width, 0)
+            self._read_chunk()
 
     def submit(self, job: Generation) -> None:
         # JAX clamps an index that is out of range, so an overrun would corrupt silently.
@@ -150,12 +172,16 @@ class Scheduler:
         is_wanted = self._waiting or self.capacity.is_interactive
         limit = self.capacity.short_chunk if is_wanted else CHUNK_TOKENS
         self._grow_all(limit)
-        for held, slots in self._by_weights(self._slots.replies).items():
+        earlier = len(self._queued)
+        going_on = [slot for slot in self._slots.replies if self._running[slot].tokens_left > 0]
+        for held, slots in self._by_weights(going_on).items():
             by_shard = self._by_shard(slots)
             width = next(w for w in self.capacity.widths if w >= max(map(len, by_shard)))
             self._decode(held, by_shard, width, limit)
-            for slot in slots:
-                self._report(slot)
+        # The host must see a steered reply's last token before it can steer the next.
+        stays_ahead = self._overlaps and not self._is_steered(going_on)
+        for _ in range(earlier if stays_ahead else len(self._queued)):
+            self._read_chunk()
 
     def unfinished(self) -> list[Generation]:
         return [*(own.job for own in self._running.values()), *self._waiting]
@@ -179,6 +205,8 @@ class Scheduler:
         while and_waiting and self._waiting:
             fail(self._waiting.popleft().future, error)
         self._cache, self._pools = [], [PagePool(self.capacity.pages) for _ in self._pools]
+        self._queued.clear()
+        self._progress = None
 
     def _by_shard(self, slots: Iterable[int]) -> list[list[int]]:
         found: list[list[int]] = [[] for _ in self._pools]
@@ -267,7 +295,8 @@ class Scheduler:
     def _grow_all(self, limit: int) -> None:
         for slot in list(self._running):
             while reply := self._slots.replies.get(slot):
-                length = min(len(reply.token_ids) + limit, reply.request.settings.max_new_tokens)
+                most = len(reply.token_ids) + self._running[slot].unread + limit
+                length = min(most, reply.request.settings.max_new_tokens)
                 if self._grow(slot, len(reply.request.prompt_ids) - 1 + length):
                     break
                 youngest = self._by_shard(self._running)[slot // self.capacity.slots][-1]
@@ -318,7 +347,8 @@ class Scheduler:
                 reached[slot] = at + len(piece)
                 tokens[row, : len(piece)], tables[row] = piece, self._tables[slot]
                 ends[row, : len(piece)] = range(at + 1, reached[slot] + 1)
-        self._cache = self._programs.prefill(held.weights, self._cache, tokens, ends, tables)
+        weights = self._weights.of(held)
+        self._cache = self._programs.prefill(weights, self._cache, tokens, ends, tables)
         for slot, end in reached.items():
             run, pool = self._running[slot], self._pools[slot // self.capacity.slots]
             pool.publish(run.label, run.pages, run.context[:end], run.computed)
@@ -329,18 +359,40 @@ class Scheduler:
     def _decode(self, held: HeldWeights, slots: list[list[int]], width: int, limit: int) -> None:
         orders, parts = zip(*(self._arranged(own, width) for own in slots), strict=True)
         order, sharing = np.concatenate(orders), map(np.concatenate, zip(*parts, strict=True))
-        is_steered = any(self._slots.replies[slot].steering for own in slots for slot in own)
-        self._cache, chunk = self._programs.decode_chunk(
-            held.weights,
+        runs = {slot: self._running[slot] for own in slots for slot in own}
+        is_steered = self._is_steered(runs)
+        limit = 1 if is_steered else limit
+        is_ahead = np.array([slot in runs and runs[slot].unread > 0 for slot in order.tolist()])
+        if self._progress is None:
+            everywhere = NamedSharding(self._settings.mesh, PartitionSpec())
+            self._progress = place(self._slots.progress(), everywhere)
+        self._cache, self._progress, chunk = self._programs.decode_chunk(
+            self._weights.of(held),
             self._cache,
+            self._progress,
+            Seating(order, is_ahead),  # type: ignore[arg-type]
             self._slots.rows(order),
             np.where(order[:, None] >= 0, self._tables[order], BLANK),
             Sharing._make(sharing) if width > 1 else None,
-            np.int32(1 if is_steered else limit),
+            np.int32(limit),
             self._steer(order, is_steered) if self.capacity.is_interactive else None,
         )
-        counts = self._slots.take(chunk, order)
+        for run in runs.values():
+            run.unread += limit
+        self._queued.append(_Queued(chunk, order, runs, limit))
+
+    def _read_chunk(self) -> None:
+        """Waits for the oldest queued chunk. Its tokens for a reply that has left are dropped."""
+        chunk, order, runs, limit = self._queued.popleft()
+        staying = [slot for slot, run in runs.items() if self._running.get(slot) is run]
+        counts = self._slots.take(chunk, np.where(np.isin(order, staying), order, -1))
         self._count(int(counts.sum()), int(counts.max()), len(order))
+        for slot in staying:
+            runs[slot].unread -= limit
+            self._report(slot)
+
+    def _is_steered(self, slots: Iterable[int]) -> bool:
+        return any(self._slots.replies[slot].steering for slot in slots)
 
     def _steer(self, order: np.ndarray, is_steered: bool) -> Steer:
         """Rows that change nothing stay on the devices, so one program serves both cases."""

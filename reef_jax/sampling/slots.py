@@ -11,7 +11,7 @@ import numpy as np
 
 from reef_jax.core.errors import RunError
 from reef_jax.core.records import Alternatives, Completion, Request
-from reef_jax.sampling.decode import CHUNK_TOKENS, Chunk, Slots, Steer
+from reef_jax.sampling.decode import CHUNK_TOKENS, Chunk, Progress, Slots, Steer
 from reef_jax.sampling.steering import Steering
 
 Decode = Callable[..., str]  # Of token ids. A request's stop strings, if any, come as `stop`.
@@ -134,6 +134,9 @@ class SlotTable:
         chosen = Slots._make(column[order] for column in self.state)
         return chosen._replace(active=chosen.active & (order >= 0))
 
+    def progress(self) -> Progress:
+        return Progress._make(getattr(self.state, name).copy() for name in Progress._fields)
+
     def steer(self, order: np.ndarray, vocabulary: int) -> Steer:
         shape = len(order), vocabulary
         bias, repetition = np.zeros(shape, np.float32), np.ones(shape, np.float32)
@@ -145,9 +148,9 @@ class SlotTable:
     def take(self, chunk: Chunk, order: np.ndarray) -> np.ndarray:
         """Adds a chunk's tokens to the replies, and returns each row's count of them."""
         after, tokens, logprobs, top_ids, top_logprobs = jax.device_get(chunk)
-        counts = after.length - self.state.length[order]
+        counts = np.where(order >= 0, after.length - self.state.length[order], 0)
         rows = np.flatnonzero(counts)
-        for name in ("active", "last_token", "length"):
+        for name in Progress._fields:
             getattr(self.state, name)[order[rows]] = getattr(after, name)[rows]
         for row in rows:
             reply, new = self.replies[int(order[row])], np.s_[: counts[row], row]

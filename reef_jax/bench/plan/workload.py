@@ -12,26 +12,30 @@ from jax.sharding import NamedSharding
 from ml_collections import ConfigDict
 
 from reef_jax.core.records import Request, Sample, SamplingSettings
-from reef_jax.learning.batches import Microbatch, pack
+from reef_jax.learning.batches import Microbatch, pack, roomiest_shape
 from reef_jax.learning.learner import (
     TrainStep,
-    logp_of,
+    logp_program,
     make_optimizer,
     objective_for,
     packing_for,
     row_sharding,
 )
 from reef_jax.loop.models import base_dtype, make_sampler
+from reef_jax.model.compiling import gradient_options
 from reef_jax.model.policy import Policy
 from reef_jax.model.sharding import shards
 from reef_jax.model.weights import adapter_names, base_names, specs_of
 from reef_jax.recipes import find_recipe
 from reef_jax.rollouts.rollout import needs_engine
 from reef_jax.sampling.cache import ROWS, cache_spec
-from reef_jax.sampling.decode import Steer, programs_for
+from reef_jax.sampling.decode import Seating, Steer, programs_for
+from reef_jax.sampling.held_weights import LAYERS, unrolled
 from reef_jax.sampling.pages import PAGE
 from reef_jax.sampling.scheduler import Capacity, empty_sharing
 from reef_jax.sampling.slots import SlotTable
+
+WHILE_SAMPLING = ("cache", "sampler's weights", "unrolled layers")
 
 
 class Compile(NamedTuple):
@@ -64,10 +68,17 @@ class Workload:
         self.held["sampler's weights"] = {
             n: self._narrow[n] for n in self._params if dtype != jnp.float32
         }
+        self.unrolls = self._sampler.unrolls
+        if self.unrolls:
+            layers = {n: spec for n, spec in self._narrow.items() if n.startswith(LAYERS)}
+            self.held["unrolled layers"] = layers
+            if not self.uses_engine:  # They are then made straight from the parameters.
+                narrow = self.held["sampler's weights"]
+                self.held["sampler's weights"] = {n: narrow[n] for n in narrow.keys() - layers}
         self._add_sampling()
         if self.trains:
             self._add_training()
-        passing = {"gradient"} | (set() if self.uses_engine else {"cache", "sampler's weights"})
+        passing = {"gradient"} | (set() if self.uses_engine else set(WHILE_SAMPLING))
         passing -= {"cache"} if config.rollout.max_staleness else set()
         self.always = [name for name in self.held if name not in passing]
 
@@ -92,10 +103,14 @@ class Workload:
         }
 
     def _add_sampling(self) -> None:
-        policy, weights, capacity = self.policy, self._narrow, self._capacity()
+        policy = unrolled(self.policy) if self.unrolls else self.policy
+        capacity = self._capacity()
+        weights = specs_of(policy, policy.tensors, policy.settings.dtype)
+        if not self.unrolls:
+            weights |= self._frozen
         programs = programs_for(policy, (0,), capacity.cache)
         cache = self.held["cache"] = cache_spec(policy.settings, capacity.cache)
-        count, during = shards(policy.settings.mesh, "batch"), ("cache", "sampler's weights")
+        count = shards(policy.settings.mesh, "batch")
         self.slots, rows = count * capacity.slots, count * capacity.prefill_rows[1]
 
         self.cache_tokens = count * capacity.cache.pages * PAGE
@@ -108,21 +123,24 @@ class Workload:
             "prefill",
             programs.prefill,
             (weights, cache, pieces, pieces, zeros(rows, table)),
-            during,
+            WHILE_SAMPLING,
         )
-        self._add("cache", programs.copy_pages, (cache, zeros(rows), zeros(rows)), during)
+        self._add("cache", programs.copy_pages, (cache, zeros(rows), zeros(rows)), WHILE_SAMPLING)
         sharing = jax.tree.map(
             lambda part: np.concatenate([part] * count), empty_sharing(capacity.slots)
         )
-        slots = SlotTable(self.slots, (), str).state, zeros(self.slots, table)
-        arguments = weights, cache, *slots, sharing if capacity.slots > 1 else None, np.int32(0)
+        slots = SlotTable(self.slots, (), str)
+        seating: Any = zeros(self.slots), slots.state.active
+        rows_of_slots = slots.progress(), Seating(*seating), slots.state, zeros(self.slots, table)
+        shared = sharing if capacity.slots > 1 else None
+        arguments = weights, cache, *rows_of_slots, shared, np.int32(0)
         logits = jax.ShapeDtypeStruct(
             (self.slots, policy.settings.architecture.vocabulary),
             jnp.float32,
             sharding=NamedSharding(policy.settings.mesh, ROWS),
         )
         steer = Steer._make([logits] * 2) if capacity.is_interactive else None
-        self._add("decode", programs.decode_chunk, (*arguments, steer), during)
+        self._add("decode", programs.decode_chunk, (*arguments, steer), WHILE_SAMPLING)
 
     def _capacity(self) -> Capacity:
         config, server = self.config, self.config.server
@@ -148,20 +166,22 @@ class Workload:
 
     def _add_training(self) -> None:
         config, policy, params, frozen = self.config, self.policy, self._params, self._frozen
-        step = TrainStep(objective_for(config, policy), make_optimizer(config.optimizer), params)
+        parts = objective_for(config, policy), make_optimizer(config.optimizer), params
+        step = TrainStep(*parts, options=gradient_options(policy.settings))
         moments, batch = step.updates.init.eval_shape(params), self._microbatch()
         self.held |= {"optimizer": moments, "gradient": params}
         is_full, base = not policy.settings.lora, {n: self._narrow[n] for n in base_names(policy)}
         if has_reference := config.loss.kl_coef or config.loss.log_kl:
             self.held["reference"] = base if is_full else {}
-            arguments = policy.without_adapter(), config.train.logit_chunk, base, batch
-            self._add("reference", logp_of, arguments, ())
+            reference = logp_program(policy.without_adapter(), config.train.logit_chunk)
+            self._add("reference", reference, (base, batch), ())
         if is_full and (self.uses_engine or not self.recipe.runs_tasks):
             self.held["starting weights"] = params, base
         if (
             self.is_served or self.recipe.is_asynchronous
         ):  # The last weights, until their requests end.
-            self.held["earlier weights"] = self.held["sampler's weights"]
+            copies = 1 + (self.unrolls and is_full)
+            self.held["earlier weights"] = [self.held["sampler's weights"]] * copies
         if self.recipe.has_auxiliary_model(config):
             self.held["critic or reward model"] = params, moments
         batch = batch.replace(
@@ -194,6 +214,9 @@ class Workload:
         least = max(most, packing.min_row_tokens, packing.ample_row_tokens)
         packing = dataclasses.replace(packing, min_row_tokens=least)
         batch = pack([sample] * group, packing, "token_sum", norm=1, shapes=[])[0]
+        # A batch of uneven replies may need this much room, though the longest replies do not.
+        roomiest = roomiest_shape(batch.tokens.shape[1], prompt - 1 + reply, packing)
+        batch = batch.replace(sequences=roomiest.sequences, is_fresh=batch.loss_mask)
         self.trained_tokens = self.replies * (reply + prompt // group)
         rows = row_sharding(self.policy, batch)
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), batch)

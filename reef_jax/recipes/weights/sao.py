@@ -246,6 +246,9 @@ class Sao(WeightRecipe):
         self._running: set[int] = set()
         self._unstarted: list[int] = []  # Those that a restart cut short.
         self._queue: list[Queued] = []
+        self._recalled: set[int] = (
+            set()
+        )  # Those that were drawn before it, perhaps on other devices.
         self._cursor = self._version = self._batches = 0
 
     def sample(self, weights: Weights, cursor: int) -> Batch:
@@ -254,6 +257,9 @@ class Sao(WeightRecipe):
             rollouts.engine().holding(weights), sampling_settings(config.sampling)
         )
         batch, cursor, stale, unscored = self._next_batch(agent)
+        if not self._version:  # Later, an equal version may have been rolled back to other weights.
+            own = (each for each in batch if each.place not in self._recalled)
+            rollouts.note_fresh(weights, (each.trajectory for each in own))
         groups = [Group(self._prompt(each.place), [each.trajectory]) for each in batch]
         metrics = describe(groups, time.perf_counter() - started)
         del metrics["groups/no_spread"]
@@ -329,6 +335,7 @@ class Sao(WeightRecipe):
         self._cursor, self._version = notes["cursor"], notes["version"]
         self._batches, self._unstarted = notes["batches"], notes["unfinished"]
         self._queue = hosts.rebuilt(list[Queued], notes["queue"])
+        self._recalled = {each.place for each in self._queue}
 
     def auxiliary_models(self) -> dict[str, Weights]:
         return {"critic": self._state.params}
