@@ -44,6 +44,9 @@ def _add_bench(commands: Commands) -> None:
         help="time whole steps on log-normal lengths of this median",
     )
     instead.add_argument(
+        "--profile", action="store_true", help="trace one more step, and list its busiest kernels"
+    )
+    instead.add_argument(
         "--clients", type=int, default=0, help="time the server instead, with 1 and with N clients"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -67,8 +70,11 @@ def bench(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(report))
         return
+    busiest = report.pop("busiest_kernels", ())
     for name, value in report.items():
         print(f"{name:<28}{value:.4g}" if isinstance(value, float) else f"{name:<28}{value}")
+    for each in busiest:
+        print(f"{each['seconds']:10.4f} s {each['calls']:8} calls  {each['kernel']}")
 
 
 def _measure(config: ConfigDict, options: argparse.Namespace) -> dict[str, Any]:
@@ -86,13 +92,18 @@ def _measure(config: ConfigDict, options: argparse.Namespace) -> dict[str, Any]:
         return uneven.time_steps(config, median=options.median, **choice)
     if options.sampling or options.uneven:
         return timing.time_sampler(config, uneven=options.uneven, **choice)
-    return timing.time_steps(config, **choice)
+    return timing.time_steps(config, profile=options.profile, **choice)
 
 
 def _add_plan(commands: Commands) -> None:
     parser = add_command(commands, "plan", plan)
     add_config(parser, required=True)
-    parser.add_argument("--topology", metavar="T", required=True, help="a slice, such as v5e-16")
+    parser.add_argument(
+        "--topology",
+        metavar="T",
+        required=True,
+        help="a TPU slice or a number of GPUs, such as v5e-16 or h100-8",
+    )
     parser.add_argument(
         "--only", action="append", default=[], metavar="P", help="only this program"
     )
@@ -100,7 +111,7 @@ def _add_plan(commands: Commands) -> None:
 
 
 def plan(options: argparse.Namespace) -> None:
-    """Compile a config for a TPU slice, without one, and say whether it fits."""
+    """Compile a config for TPUs or GPUs, without any, and say whether it fits."""
     config = load_config(options.config, options.overrides)
     report = isolated.plan(config, options.topology, options.only)
     print(json.dumps(report) if options.json else _table(report), flush=True)
@@ -126,6 +137,14 @@ def _table(report: dict[str, Any]) -> str:
         note = ", ".join(f"{count} {kind}" for kind, count in counts.items())
         note = note if entry["compiled"] else "or more; not compiled"
         lines.append(f"  {name:<24}{_gib(entry['bytes']):>10}  {note}")
+    if "kernels_per_layer" in (decode := report["programs"].get("decode", {})):
+        lines.append(
+            f"Decoding a token launches {decode['kernels_per_layer']:.1f} kernels for each layer, "
+            f"and copies {_gib(decode['weight_bytes_copied'])} of weights."
+        )
+    if any(entry.get("cudnn_stood_in") for entry in report["programs"].values()):
+        lines.append("This JAX cannot compile cuDNN's calls without a card: empty ones stood in.")
+    lines.append("Kernels: " + ", ".join(f"{k}={v}" for k, v in report["kernels"].items()))
     lines.append("On disk:")
     lines += [f"  {name:<24}{_gib(size):>10}" for name, size in report["disk_bytes"].items()]
     lines.append("A roofline estimate, not a measurement. A real run is slower:")

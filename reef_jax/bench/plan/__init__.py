@@ -1,1 +1,1 @@
-"""`reef-jax plan`: compiles a config for a TPU slice that is not here, to see if it fits."""
+"""`reef-jax plan`: compiles a config for TPUs or GPUs that are not here, to see if it fits."""

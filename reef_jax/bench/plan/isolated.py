@@ -1,99 +1,74 @@
-"""Runs the TPU compiler for a named slice, in a child process. libtpu is never loaded here."""
+"""Runs the compiler for a named target, in a child process. libtpu is never loaded here."""
 
 import importlib.metadata
 import importlib.util
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ml_collections import ConfigDict
 
+from reef_jax.bench.plan.targets import Gpu, find_target
 from reef_jax.core.config_checks import check_config
 from reef_jax.core.errors import RunError, UserError
 
-FLAT = ("2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
-SOLID = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8")
-
-
-class Chip(NamedTuple):
-    memory_gib: float  # What a program may use.
-    flops: float  # In bfloat16.
-    bandwidth: float
-    counted: int  # The number in a slice's name, for each chip: some count their cores.
-    shapes: tuple[str, ...]  # From 4 chips, doubling.
-
-
-CHIPS = {
-    "v4": Chip(30.75, 275e12, 1200e9, 2, SOLID),
-    "v5e": Chip(15.75, 197e12, 819e9, 1, FLAT),
-    "v5p": Chip(95.0, 459e12, 2765e9, 2, SOLID),
-    "v6e": Chip(31.25, 918e12, 1640e9, 1, FLAT),
-}
-
-
-class Slice(NamedTuple):
-    name: str
-    topology: str
-    chips: int
-    chip: Chip
-
-    @property
-    def capacity(self) -> int:
-        return int(self.chip.memory_gib * 2**30)
-
-
-SLICES = {
-    (name := f"{kind}-{(4 << n) * chip.counted}"): Slice(name, f"{kind}:{shape}", 4 << n, chip)
-    for kind, chip in CHIPS.items()
-    for n, shape in enumerate(chip.shapes)
-}
-
-
-def find_slice(name: str) -> Slice:
-    if found := SLICES.get(re.sub("^v5litepod", "v5e", name.lower())):
-        return found
-    raise UserError(f"--topology={name} is not one of {', '.join(SLICES)}.")
-
-
 NO_NETWORK = (("unshare", "--net"), ("unshare", "--map-root-user", "--net"))
-VARIABLES = {
+VARIABLES = {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+TPU_VARIABLES = {
     "TPU_SKIP_MDS_QUERY": "1",  # Or libtpu would ask the cloud's metadata server.
-    "JAX_PLATFORMS": "cpu",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_ACCELERATOR_TYPE": "v5litepod-16",  # It must be set, but the topology overrides it.
     "TPU_LOG_DIR": "disabled",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    "HF_HUB_OFFLINE": "1",
 }
+CUDA_PLUGINS = ("jax_cuda13_plugin", "jax_cuda12_plugin")
 
 
 def plan(config: ConfigDict, topology: str, only: Sequence[str] = ()) -> dict[str, Any]:
     check_config(config)
     if config.endpoint.url:
         raise UserError("With endpoint.url there is no local model to plan for.")
-    request = {
-        "config": config.to_dict(),
-        "topology": find_slice(topology).name,
-        "only": list(only),
-    }
-    paths = [os.environ.get("PYTHONPATH"), _libtpu_folder()]
-    environment = os.environ | VARIABLES | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    command = [*_without_network(), sys.executable, "-m", "reef_jax.bench.plan.report"]
+    target = find_target(topology)
+    request = {"config": config.to_dict(), "topology": target.name, "only": list(only)}
+    command = [sys.executable, "-m", "reef_jax.bench.plan.report"]
+    if isinstance(target.chip, Gpu):
+        variables = _gpu_variables()
+    else:
+        paths = [os.environ.get("PYTHONPATH"), _libtpu_folder()]
+        variables = TPU_VARIABLES | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        command = [*_without_network(), *command]
     done = subprocess.run(
-        command, input=json.dumps(request), stdout=subprocess.PIPE, text=True, env=environment
+        command,
+        input=json.dumps(request),
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | VARIABLES | variables,
     )
     if done.returncode:
-        raise RunError(f"The TPU compiler failed, with exit code {done.returncode}.")
+        raise RunError(f"The compiler failed, with exit code {done.returncode}.")
     report = json.loads(done.stdout)
     if "error" in report:
         raise UserError(report["error"])
     return report
+
+
+def _gpu_variables() -> dict[str, str]:
+    if not any(map(importlib.util.find_spec, CUDA_PLUGINS)):
+        raise UserError(
+            "`plan` needs XLA's GPU compiler, about 4 GB, but no card and no driver. In the "
+            'repository: pip install ".[cuda]"'
+        )
+    return {
+        # The flag admits the calls that may stand in for cuDNN's.
+        "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_mock_custom_calls=true",
+        # JAX would otherwise print a traceback on finding no driver.
+        "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
+    }
 
 
 def _libtpu_folder() -> str | None:

@@ -1,32 +1,32 @@
 """The child process of `plan`: compiles each program, and adds up the memory of one chip."""
 
-import itertools
 import json
 import math
 import re
 import sys
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax.experimental import topologies
 from ml_collections import ConfigDict
 
-from reef_jax.bench.plan.isolated import SLICES, Slice
+from reef_jax.bench.plan.absent import STAND_IN, absent_devices, lowering_for
+from reef_jax.bench.plan.compiled import collectives, decoding_counts
+from reef_jax.bench.plan.targets import GPUS_IN_A_NODE, TARGETS, Gpu, Target
 from reef_jax.bench.plan.workload import Workload
 from reef_jax.core.config import with_defaults
 from reef_jax.core.errors import UserError
+from reef_jax.loop.kernels import REFERENCE
 from reef_jax.loop.models import configured_lora, make_policy
 from reef_jax.model.architecture import known_shape, read_architecture
-from reef_jax.model.policy import Policy, costs_of
+from reef_jax.model.policy import costs_of
 
 SAMPLING = ("prefill", "cache", "decode")
 
 
-def roofline(work: Workload, target: Slice, held: Mapping[str, int]) -> dict[str, float]:
+def roofline(work: Workload, target: Target, held: Mapping[str, int]) -> dict[str, float]:
     """Lower bounds, which leave out collectives, attention's arithmetic and every inefficiency."""
     policy, config, chip = work.policy, work.config, target.chip
     costs, peak = costs_of(policy), chip.flops * target.chips
@@ -42,7 +42,7 @@ def roofline(work: Workload, target: Slice, held: Mapping[str, int]) -> dict[str
 
 
 def advice(
-    work: Workload, target: Slice, held: Mapping[str, int], over: Sequence[str]
+    work: Workload, target: Target, held: Mapping[str, int], over: Sequence[str]
 ) -> list[str]:
     """Flags to try, the cheapest first. None of them has been compiled."""
     config, shape, mesh = (
@@ -56,16 +56,18 @@ def advice(
     is_cache = state <= target.capacity and (work.uses_engine or not is_update)
     can_split = shape.kv_heads % tensor == 0 and target.chips % tensor == 0
     needed = target.chips * max(2, 1.5 * state / mesh["data"] / target.capacity)
-    larger = (s.name for s in SLICES.values() if s.chip == target.chip and s.chips >= needed)
+    larger = (s.name for s in TARGETS.values() if s.chip == target.chip and s.chips >= needed)
     options = {
         "--config.mesh.data=1 --config.mesh.fsdp=-1": mesh["data"] > 1,
         f"--config.train.microbatch_rows={train.microbatch_rows // 2}": is_update
         and train.microbatch_rows > 1,
         "--config.model.remat=true": is_update and not config.model.remat,
+        "--config.model.remat_keeps=()": is_update and bool(config.model.remat_keeps),
         f"--config.train.logit_chunk={train.logit_chunk // 2}": is_update
         and train.logit_chunk > 256,
         f"--config.mesh.fsdp=-1 --config.mesh.tensor={tensor}": is_update and can_split,
         f"--config.sampling.cache_tokens={work.cache_tokens // 2}": is_cache,
+        "--config.sampling.unroll=off": is_cache and work.unrolls,
         "--config.model.lora_rank=32": work.trains and not config.model.lora_rank,
     }
     return [flags for flags, helps in options.items() if helps] + [
@@ -73,57 +75,22 @@ def advice(
     ]
 
 
-KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
-OPERATION = re.compile(rf"^[^=\n]+ = (.*?) ({KINDS})(?:-start)?\(", re.MULTILINE)
-ARRAY = re.compile(r"[a-z]+(\d*)\[([\d,]*)\]")
-
-
-def collectives(text: str, policy: Policy, slots: int) -> dict[str, Any]:
-    """Each is counted once, even inside a loop."""
-    counts, largest, weight_gathers, matrices = Counter[str](), 0, 0, _matrices(policy, slots)
-    for result, kind in OPERATION.findall(text):
-        counts[kind] += 1
-        arrays = [
-            (int(bits or 8), [int(n) for n in dims.split(",") if n])
-            for bits, dims in ARRAY.findall(result)
-        ]
-        largest = max([largest, *(bits * math.prod(dims) // 8 for bits, dims in arrays)])
-        shapes = {tuple(sorted([n for n in dims if n > 1][-2:])) for _, dims in arrays}
-        weight_gathers += bool(shapes & matrices.get(kind, set()))
-    return {"counts": dict(counts), "largest_bytes": largest, "weight_gathers": weight_gathers}
-
-
-def _matrices(policy: Policy, slots: int) -> dict[str, set[tuple[int, ...]]]:
-    """Weights are gathered at once, or passed round a ring in shards or half shards.
-
-    Shapes that an activation of `slots` rows could have too are left out.
-    """
-    mesh, width = policy.settings.mesh.shape, policy.settings.architecture.width
-    others = {
-        shape[-1] if axes[-2] == "width" else shape[-2]
-        for shape, axes in policy.tensors.values()
-        if "width" in axes
-    }
-    others |= {other // mesh["tensor"] for other in others}
-
-    def with_widths(*widths: int) -> set[tuple[int, ...]]:
-        return {
-            tuple(sorted(pair)) for pair in itertools.product(widths, others) if slots not in pair
-        }
-
-    shard = width // mesh["fsdp"]
-    return {"all-gather": with_widths(width), "collective-permute": with_widths(shard, shard // 2)}
-
-
 UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-def report(config: ConfigDict, target: Slice, only: Sequence[str]) -> dict[str, Any]:
+def workload_for(config: ConfigDict, target: Target) -> Workload:
     folder = Path(config.model.name).expanduser()
     shape = read_architecture(folder) if folder.is_dir() else known_shape(config.model.name)
-    devices = topologies.get_topology_desc(target.topology, "tpu").devices
+    devices = absent_devices(target)
     policy = make_policy(config, shape, shape.vocabulary, configured_lora(config), devices)
-    work = Workload(config, policy, target.capacity)
+    if isinstance(target.chip, Gpu) and policy.settings.mesh.shape["tensor"] > GPUS_IN_A_NODE:
+        raise UserError(f"mesh.tensor may not exceed a node's {GPUS_IN_A_NODE} GPUs.")
+    return Workload(config, policy, target.capacity)
+
+
+def report(config: ConfigDict, target: Target, only: Sequence[str]) -> dict[str, Any]:
+    work = workload_for(config, target)
+    settings = work.policy.settings
     if unknown := set(only) - set(work.phases):
         raise UserError(
             f"This config has no program {min(unknown)}, only {', '.join(work.phases)}."
@@ -140,12 +107,13 @@ def report(config: ConfigDict, target: Slice, only: Sequence[str]) -> dict[str, 
     if all(entry["bytes"] <= target.capacity for entry in programs.values()):
         for name, entry in programs.items():
             print(f"Compiling {name} for {target.name}.", file=sys.stderr)
-            entry |= _compile(work, name, entry["bytes"], target.capacity)
+            entry |= _compile(work, name, entry["bytes"], target)
     over = [name for name, entry in programs.items() if entry["bytes"] > target.capacity]
     return {
         "topology": target.name,
         "chips": target.chips,
-        "mesh": dict(policy.settings.mesh.shape),
+        "mesh": dict(settings.mesh.shape),
+        "kernels": {key: getattr(settings, key) for key in REFERENCE},
         "fits": not over,
         "bytes_per_device": max(entry["bytes"] for entry in programs.values()),
         "capacity_bytes": target.capacity,
@@ -162,20 +130,25 @@ def _bytes_per_chip(tree: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
-def _compile(work: Workload, name: str, held: int, capacity: int) -> dict[str, Any]:
+def _compile(work: Workload, name: str, held: int, target: Target) -> dict[str, Any]:
     started = time.perf_counter()
     try:
-        compiled = work.phases[name].lower().compile()
+        with lowering_for(target, work.policy.settings.mesh):
+            compiled = work.phases[name].lower().compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         used = re.search(r"([\d.]+)([KMGT])\b", str(error))
         needed = int(float(used[1]) * UNITS[used[2]]) if used else 0
-        return {"bytes": max(needed, capacity + 1), "refused": str(error).partition("\n")[0][:300]}
+        return {
+            "bytes": max(needed, target.capacity + 1),
+            "refused": str(error).partition("\n")[0][:300],
+        }
     memory: Any = compiled.memory_analysis()
     new = memory.output_size_in_bytes - memory.alias_size_in_bytes
     working = memory.temp_size_in_bytes + new + memory.generated_code_size_in_bytes
     text = compiled.as_text() or ""
+    is_counted = name == "decode" and isinstance(target.chip, Gpu)
     return {
         "bytes": held + working,
         "compiled": True,
@@ -183,6 +156,9 @@ def _compile(work: Workload, name: str, held: int, capacity: int) -> dict[str, A
         "working_bytes": working,
         "collectives": collectives(text, work.policy, work.slots),
         "splash_attention": "splash_mha" in text,
+        "cudnn_attention": "cudnn$fmha" in text,
+        "cudnn_stood_in": STAND_IN in text,
+        **(decoding_counts(text, work.policy, work.slots) if is_counted else {}),
         "compile_seconds": round(time.perf_counter() - started, 1),
     }
 
@@ -190,7 +166,7 @@ def _compile(work: Workload, name: str, held: int, capacity: int) -> dict[str, A
 if __name__ == "__main__":
     asked = json.load(sys.stdin)
     try:
-        answer = report(with_defaults(asked["config"]), SLICES[asked["topology"]], asked["only"])
+        answer = report(with_defaults(asked["config"]), TARGETS[asked["topology"]], asked["only"])
     except UserError as error:
         answer = {"error": str(error)}
     print(json.dumps(answer))
