@@ -1,8 +1,8 @@
 """Checks of the code that only an accelerator runs, on random weights. `make gpu-check` calls them.
 
-    python -m reef_jax.bench.device_checks machine|attention|serve_and_learn SHAPE
+    python -m reef_jax.bench.device_checks CHECK SHAPE
 
-Each prints one JSON object, with `passed`.
+Each of `CHECKS` prints one JSON object, with `passed`.
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from reef_jax.bench.timing import best_seconds
 from reef_jax.core.config import load_config
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError
@@ -27,18 +28,23 @@ from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.learning.batches import Microbatch, Packing, pack
 from reef_jax.learning.losses import score
 from reef_jax.loop import models
+from reef_jax.loop.kernels import LARGEST_ERROR, REFERENCE, choose_kernels, error_of, on_one_device
+from reef_jax.loop.run import run as run_recipe
 from reef_jax.model.architecture import FAMILIES, KNOWN_SHAPES, Architecture, known_shape
 from reef_jax.model.policy import Policy, Weights
+from reef_jax.model.ragged import PRODUCTS
 from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.tensor_files import write_tensors
 from reef_jax.model.weights import random_base, stored_form
 
 MOST_LAYERS = 4  # More would only take longer to compile.
-ROW_TOKENS = (192, 768)  # Attention takes the first whole, and the second in blocks.
+ROW_TOKENS = (192, 768)  # XLA's attention takes the first whole, and the second in blocks.
 # A kernel may be this many times as far from float32 as XLA is in bfloat16.
 ALLOWED_ERROR = 2.0
 LARGEST_LOGP_GAP = 0.05
 LEARNING_SECONDS = 300
+LONG_ROW = 16_384
+PRIME_RL_TOKENS_PER_S = 6230  # From its benchmarks: Qwen3-4B, LoRA of rank 16, on one H100.
 
 
 def machine(_: Architecture) -> Json:
@@ -57,14 +63,36 @@ def machine(_: Architecture) -> Json:
     }
 
 
+def kernels(shape: Architecture) -> Json:
+    """The cases on which a run tries its kernels, also with large heads, windows and experts."""
+    errors = {}
+    others = [] if shape == known_shape("tiny") else ["google/gemma-3-4b-it", "Qwen/Qwen3-30B-A3B"]
+    config = load_config("base", {"model.dtype": "bfloat16"})
+    device = jax.devices()[0]
+    for name, own in {"dense": shape, **{name: known_shape(name) for name in others}}.items():
+        chosen = models.make_policy(config, own, own.vocabulary, None, [device]).settings
+        settings = on_one_device(chosen, device)
+        for key, reference in REFERENCE.items():
+            # A CPU has only the references, which it then checks in bfloat16.
+            if getattr(settings, key) != reference or (device.platform, key) == (
+                "cpu",
+                "attention",
+            ):
+                errors[f"{name}: {key}={getattr(settings, key)}"] = error_of(key, settings)
+    passed = all(error <= LARGEST_ERROR for error in errors.values())
+    return {"passed": passed, "relative_errors": errors}
+
+
 def attention(shape: Architecture) -> Json:
     """The kernel's log-probs and gradients against XLA's. Without a GPU, the kernel is Splash."""
     kernel = "cudnn" if jax.devices()[0].platform == "gpu" else "splash"
-    exact = _policy(shape)
+    exact = _policy(_shallow(shape))
     weights = random_base(exact, 0, jnp.float32)
     rows: list[Json] = []
     for length in ROW_TOKENS:
-        batch = pack(_groups(shape), Packing(1, length, length), "token_sum", norm=1)[0]
+        batch = pack(
+            _groups(shape), Packing(1, length, length, attention=kernel), "token_sum", norm=1
+        )[0]
         reference, xla, own = (
             _logp_and_gradient(
                 exact.changed(dtype=jnp.dtype(dtype), attention=name), weights, batch
@@ -80,6 +108,10 @@ def attention(shape: Architecture) -> Json:
             rows.append({"row_tokens": length, "quantity": quantity, **errors})
     passed = all(r["kernel_from_float32"] <= ALLOWED_ERROR * r["xla_from_float32"] for r in rows)
     return {"passed": passed, "kernel": kernel, "relative_errors": rows}
+
+
+def _shallow(shape: Architecture) -> Architecture:
+    return dataclasses.replace(shape, layers=min(shape.layers, MOST_LAYERS))
 
 
 def _policy(shape: Architecture) -> Policy:
@@ -130,7 +162,7 @@ def serve_and_learn(shape: Architecture) -> Json:
     from reef_jax.store.run_directory import RunDirectory
 
     with tempfile.TemporaryDirectory() as home:
-        _write_model(Path(home), shape)
+        _write_model(Path(home), _shallow(shape))
         settings = {"model.name": home, "model.scan_layers": True, "sampling.max_new_tokens": 16}
         settings |= {"rollout.prompts": 4, "sao.critic_warmup": 0, "sampling.temperature": 1.0}
         settings |= {"server.host": "127.0.0.1", "server.port": 0, "server.slots": 4}
@@ -166,6 +198,82 @@ def serve_and_learn(shape: Architecture) -> Json:
     }
 
 
+def learns(_: Architecture) -> Json:
+    """GRPO, with this device's defaults, teaches a tiny model to copy the digit in a word.
+
+    The digit is not the prompt's last token, so only attention can bring it to the reply.
+    """
+    words = [a + digit + b for a in "cdefgh" for digit in "1234" for b in "cdefgh"]
+    shape = dataclasses.replace(known_shape("tiny"), layers=1, width=64, head_size=128, tied=False)
+    with tempfile.TemporaryDirectory() as home:
+        _write_model(Path(home), shape, alphabet="1234cdefgh:")
+        settings = {
+            "model.name": home,
+            "model.scan_layers": True,
+            "data.train": [{"question": f"{word}:", "answer": word[1]} for word in words],
+            "data.chat_template": False,
+            "data.eval_size": 48,
+            "steps": 80,
+            "rollout.prompts": 16,
+            "rollout.group_size": 16,
+            "sampling.max_new_tokens": 1,
+            "sampling.slots": 256,
+            "optimizer.learning_rate": 3e-3,
+            "loss.kl_coef": 0.0,
+            "checkpoint.every": 0,
+        }
+        summary = run_recipe(load_config("base", settings), Path(home, "run"))
+    before, after = summary["eval_before"], summary["eval_after"]
+    return {"passed": before < 0.5 and after > 0.7, "before": before, "after": after}
+
+
+def experts(shape: Architecture) -> Json:
+    """The seconds that each kernel takes for one projection of Qwen3-30B-A3B's experts."""
+    is_tiny = shape == known_shape("tiny")
+    count, inputs, outputs = (4, 64, 64) if is_tiny else (128, 2048, 768)
+    config = load_config("base", {"model.dtype": "bfloat16"})
+    own = choose_kernels(
+        config.model, known_shape("Qwen/Qwen3-30B-A3B"), jax.devices()[0], "bfloat16"
+    )
+    matrices = jax.random.normal(jax.random.key(0), (count, inputs, outputs), jnp.bfloat16)
+    seconds = {}
+    for kernel in dict.fromkeys([own["experts"], "xla"]):
+        product = PRODUCTS[kernel]
+        gradient = jax.grad(lambda *given, f=product: jnp.square(f(*given)).sum(), (0, 1))
+        for phase, program, each in (("decode", product, 16), ("update", gradient, 256)):
+            rows = jax.random.normal(jax.random.key(1), (count * each, inputs), jnp.bfloat16)
+            sizes = np.random.default_rng(0).multinomial(len(rows), np.full(count, 1 / count))
+            arguments = rows, matrices, jnp.array(sizes)
+            seconds[f"{phase}, model.experts={kernel}"] = best_seconds(jax.jit(program), *arguments)
+    return {"passed": True, "seconds": seconds}
+
+
+def long_rows(shape: Architecture) -> Json:
+    """The tokens a second that LoRA trains on rows of one long sequence, with no reference pass."""
+    length = min(LONG_ROW, shape.context // 8 if shape == known_shape("tiny") else shape.context)
+    own = {"loss.kl_coef": 0.0, "loss.log_kl": False, "train.max_row_tokens": LONG_ROW}
+    config = load_config("gsm8k_qwen3_4b_h100", own | {"model.remat_keeps": ("attention",)})
+    policy = models.make_policy(config, shape, shape.vocabulary, models.configured_lora(config))
+    policy = models.with_proven_kernels(policy)
+    learner, params = models.make_learner(
+        config, policy, random_base(policy, 0, policy.settings.dtype)
+    )
+    tokens = np.random.default_rng(0).integers(shape.vocabulary, size=(2, length)).tolist()
+    samples = [
+        Sample(n, (0,), tuple(row), (-1.0,) * length, 1.0, 1.0) for n, row in enumerate(tokens)
+    ]
+    state, _ = learner.update(learner.init(params), samples)  # It compiles.
+    started = time.perf_counter()
+    state, metrics = learner.update(state, samples)
+    rate = metrics["tokens/trained"] / (time.perf_counter() - started)
+    return {
+        "passed": bool(metrics["updates/applied"]),
+        "row_tokens": length,
+        "tokens_per_s": rate,
+        "times_prime_rl": rate / PRIME_RL_TOKENS_PER_S,
+    }
+
+
 def _config_json(shape: Architecture) -> Json:
     return {
         "model_type": "qwen3",
@@ -182,14 +290,17 @@ def _config_json(shape: Architecture) -> Json:
     }
 
 
-def _write_model(folder: Path, shape: Architecture) -> None:
-    """With a vocabulary of single bytes, which needs no download."""
+def _write_model(folder: Path, shape: Architecture, alphabet: str = "") -> None:
+    """A random Qwen3 whose tokens are single bytes, or only those of `alphabet`."""
     from tokenizers import Tokenizer, decoders, pre_tokenizers
     from tokenizers.models import BPE
 
-    pieces = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pieces = ["<end>", *(alphabet or sorted(pre_tokenizers.ByteLevel.alphabet()))]
     tokenizer = Tokenizer(BPE({piece: at for at, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": pieces[0]}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -199,11 +310,10 @@ def _write_model(folder: Path, shape: Architecture) -> None:
 
 
 CHECKS: dict[str, Callable[[Architecture], Json]] = {
-    check.__name__: check for check in (machine, attention, serve_and_learn)
+    check.__name__: check
+    for check in (machine, kernels, attention, serve_and_learn, learns, experts, long_rows)
 }
 
 if __name__ == "__main__":
     prepare_runtime()
-    chosen = known_shape(sys.argv[2])
-    chosen = dataclasses.replace(chosen, layers=min(chosen.layers, MOST_LAYERS))
-    print(json.dumps(CHECKS[sys.argv[1]](chosen)))
+    print(json.dumps(CHECKS[sys.argv[1]](known_shape(sys.argv[2]))))

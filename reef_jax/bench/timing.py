@@ -1,11 +1,12 @@
 """Times the training loop's own step, or the sampler alone, against this machine's limits."""
 
 import dataclasses
+import itertools
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +15,11 @@ import numpy as np
 import psutil
 from ml_collections import ConfigDict
 
+from reef_jax.bench.profiles import busiest_kernels
 from reef_jax.core.config import with_overrides
 from reef_jax.core.records import Metrics, Prompt, Request, SamplingSettings, Task
 from reef_jax.loop import models
+from reef_jax.loop.kernels import REFERENCE
 from reef_jax.loop.training import take_step
 from reef_jax.model.architecture import known_shape
 from reef_jax.model.cpu import matmul_precision
@@ -27,6 +30,8 @@ from reef_jax.recipes import checked_recipe
 from reef_jax.recipes.weights.grpo import Grpo
 from reef_jax.rollouts.environments import Environment
 from reef_jax.rollouts.rollout import Rollouts
+from reef_jax.sampling.cache import page_bytes
+from reef_jax.sampling.pages import PAGE
 from reef_jax.sampling.sampler import Sampler
 from reef_jax.tasks.rewards import load_reward
 from reef_jax.tasks.sources import Source, read_tasks
@@ -56,16 +61,16 @@ def measure_limits(dtype: Any) -> Limits:
     )
     square, tall = jnp.ones((side, side), dtype), jnp.ones((1 << 17, side), dtype)
     return Limits(
-        jax.device_count() * 2 * side**3 / _best_seconds(product, square, square),
-        jax.device_count() * tall.nbytes / _best_seconds(product, tall, square[0]),
+        jax.device_count() * 2 * side**3 / best_seconds(product, square, square),
+        jax.device_count() * tall.nbytes / best_seconds(product, tall, square[0]),
     )
 
 
-def _best_seconds(program: Callable[..., jax.Array], *arguments: jax.Array) -> float:
+def best_seconds(program: Callable[..., Any], *arguments: jax.Array) -> float:
     seconds = []
     for _ in range(1 + TRIES):
         started = time.perf_counter()
-        program(*arguments).block_until_ready()
+        jax.block_until_ready(program(*arguments))
         seconds.append(time.perf_counter() - started)
     return min(seconds)
 
@@ -91,6 +96,7 @@ class Subject(NamedTuple):
             "model": config.model.name,
             "random_weights": self.is_random,
             "dtype": self.sampler.policy.settings.dtype.name,
+            "kernels": {key: getattr(self.sampler.policy.settings, key) for key in REFERENCE},
             "lora_rank": config.model.lora_rank,
             "replies": config.rollout.prompts * config.rollout.group_size,
             "prompt_tokens": float(np.mean([len(prompt.ids) for prompt in self.prompts])),
@@ -121,6 +127,7 @@ def open_subject(
     if random_weights:
         architecture = known_shape(config.model.name)
         policy = models.make_policy(config, architecture, architecture.vocabulary, lora)
+        policy = models.with_proven_kernels(policy)
         sampler = models.make_sampler(config, policy, (0,), str)
         base = random_base(policy, config.seed, models.base_dtype(policy))
     else:
@@ -139,24 +146,36 @@ def random_prompts(count: int, length: int, vocabulary: int) -> list[Prompt]:
 
 
 def take_steps(subject: Subject, base: Weights, count: int) -> list[Metrics]:
+    steps = stepping(subject, base)
+    del base
+    return list(itertools.islice(steps, count))
+
+
+def stepping(subject: Subject, base: Weights) -> Iterator[Metrics]:
+    """Takes one step of GRPO for each item that is asked for."""
     config, policy = subject.config, subject.sampler.policy
     env = Environment(config, load_reward("random"))
     recipe = Grpo(config, subject.prompts, Rollouts(config, env, subject.sampler))
     learner, params = models.make_learner(config, policy, base)
-    state, cursor, history = learner.init(params), 0, []
+    state, cursor = learner.init(params), 0
     del base, params
-    for _ in range(count):
+    while True:
         waited = time.time() - psutil.Process().create_time()
         state, batch, metrics = take_step(recipe, learner, state, cursor)
         cursor = batch.cursor
-        history.append(metrics | {"time/before": waited})
-    return history
+        yield metrics | {"time/before": waited}
 
 
-def time_steps(config: ConfigDict, *, steps: int, **choice: Any) -> dict[str, Any]:
+def time_steps(
+    config: ConfigDict, *, steps: int, profile: bool = False, **choice: Any
+) -> dict[str, Any]:
     """Medians over `steps` steps on the same prompts, after one step that compiles."""
     subject, *held = open_subject(config, **choice)
-    history, peak = take_steps(subject, held.pop(), 1 + steps), peak_memory()
+    running = stepping(subject, held.pop())
+    history = list(itertools.islice(running, 1 + steps))
+    peak = peak_memory()
+    busiest = {"busiest_kernels": busiest_kernels(lambda: next(running))} if profile else {}
+    del running
     waited = history[0]["time/before"]
 
     def median(name: str) -> float:
@@ -176,6 +195,7 @@ def time_steps(config: ConfigDict, *, steps: int, **choice: Any) -> dict[str, An
         "peak_memory_gb": peak / 1e9,
         **_shares(subject, median("time/sample"), median("time/update")),
         "each_step_seconds": [round(metrics["time/step"], 3) for metrics in history[1:]],
+        **busiest,
     }
 
 
@@ -190,9 +210,13 @@ def _shares(subject: Subject, sample_seconds: float, update_seconds: float) -> d
     forward = costs.forward_flops(sum(len(p.ids) - 1 for p in subject.prompts), replies * length)
     passes = costs.training_passes + bool(config.loss.kl_coef or config.loss.log_kl)
     reads = length * -(-replies // config.sampling.slots) * policy.settings.mesh.shape["data"]
+    # Each token reads its own prompt and reply from the cache.
+    held = np.mean([len(prompt.ids) for prompt in subject.prompts]) + length / 2
+    token_bytes = page_bytes(policy.settings) / PAGE * policy.settings.mesh.shape["tensor"]
+    read = reads * costs.bytes + float(replies * length * held * token_bytes)
     return limits.described() | {
         "sample_matmul_share": forward / sample_seconds / limits.flops,
-        "sample_bandwidth_share": reads * costs.bytes / sample_seconds / limits.bytes_per_second,
+        "sample_bandwidth_share": read / sample_seconds / limits.bytes_per_second,
         "update_matmul_share": passes * forward / update_seconds / limits.flops,
     }
 
