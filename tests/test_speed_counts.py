@@ -90,7 +90,10 @@ def test_cudnns_rows_stay_full_and_settle_on_a_few_shapes(prompts, median, longe
 @pytest.mark.long
 @pytest.mark.parametrize("is_even", [True, False])
 def test_a_device_with_chunks_of_20_ms_hardly_waits_for_the_host(tmp_path, monkeypatch, is_even):
-    """From the call to its return, with 256 slots. A call of prefill takes 20 ms too."""
+    """With 256 slots. A call of prefill takes 20 ms too.
+
+    After the last chunk the host still turns the last replies into text, so two shares are given.
+    """
     model, weights = tiny.open_model(tiny.write_model(tmp_path / "m", max_position_embeddings=1024))
     monkeypatch.setattr(type(model.policy.settings), "platform", "gpu")
     lognormal = np.random.default_rng(0).lognormal(np.log(256), 1, 1024).clip(1, 512)
@@ -105,10 +108,12 @@ def test_a_device_with_chunks_of_20_ms_hardly_waits_for_the_host(tmp_path, monke
         replies = sampler.generate(weights, requests)
         seconds = time.perf_counter() - started
         assert [len(reply.token_ids) for reply in replies] == lengths
-        return device.busy / seconds
+        return device.busy / (device.free_at - started), device.busy / seconds
 
-    waiting, ahead = (np.median([busy_share(each) for _ in range(3)]) for each in (False, True))
+    waiting, ahead = (np.median([busy_share(on) for _ in range(5)], axis=0) for on in (False, True))
     print(
-        f"{len(lengths)} replies: the device is busy {ahead:.1%}, and {waiting:.1%} without overlap"
+        f"{len(lengths)} replies: from the call to the last chunk's end the device is busy "
+        f"{ahead[0]:.1%}, and to the call's return {ahead[1]:.1%}. Without overlap: "
+        f"{waiting[0]:.1%} and {waiting[1]:.1%}"
     )
-    assert ahead >= 0.95
+    assert ahead[0] >= 0.95

@@ -242,7 +242,7 @@ class Scheduler:
 
     def _computing(self, held: HeldWeights, context: list[int], among: list[int]) -> int | None:
         """The shard on which the next piece of another prompt is also part of this one."""
-        for slot in self._prefilling():
+        for slot in reversed(self._prefilling()):  # Siblings arrive together, so the newest first.
             other, shard = self._running[slot], slot // self.capacity.slots
             end = min(other.computed + self.capacity.piece, len(context))
             is_ahead = end > max(other.computed, SMALLEST_REUSE - 1) and other.label == held.label
@@ -288,8 +288,10 @@ class Scheduler:
 
     def _grow(self, slot: int, tokens: int) -> bool:
         pages = self._running[slot].pages
-        had, has_room = len(pages), self._pools[slot // self.capacity.slots].grow(pages, tokens)
-        self._tables[slot, had : len(pages)] = [page.number for page in pages[had:]]
+        had = len(pages)
+        has_room = self._pools[slot // self.capacity.slots].grow(pages, tokens)
+        for at in range(had, len(pages)):
+            self._tables[slot, at] = pages[at].number
         return has_room
 
     def _grow_all(self, limit: int) -> None:
@@ -442,12 +444,13 @@ class Scheduler:
             fail(job.future, error if isinstance(error, RunError) else RunError(repr(error)))
             return
         if completion:
-            self._release(slot)
+            # Only a conversation's next turn would read a finished reply's pages again.
+            self._release(slot, is_reusable=self.capacity.is_interactive)
             succeed(job.future, completion)
 
-    def _release(self, slot: int) -> None:
+    def _release(self, slot: int, *, is_reusable: bool = True) -> None:
         run, pool = self._running.pop(slot), self._pools[slot // self.capacity.slots]
-        if slot in self._slots.replies:
+        if is_reusable and slot in self._slots.replies:
             pool.publish(run.label, run.pages, run.job.context(), run.computed)
         pool.release(run.pages)
         self._slots.stop(slot)

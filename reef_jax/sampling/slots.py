@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -164,7 +165,7 @@ class SlotTable:
     def completion(self, slot: int) -> Completion | None:
         """None while the slot's reply goes on."""
         reply = self.replies[slot]
-        if not np.isfinite(reply.logprobs[-CHUNK_TOKENS:]).all():
+        if not math.isfinite(sum(reply.logprobs[-CHUNK_TOKENS:])):
             raise RunError("The model gave a non-finite log-prob: its weights have diverged.")
         if reply.steering:
             reply.steering.check()
