@@ -72,6 +72,7 @@ def get_config() -> ConfigDict:
     data.train_size = 0  # Use only the first so many tasks. 0 is all, or 4096 generated ones.
     data.eval_size = 128  # At most. 0 turns evaluation off.
     data.subset = ""  # Of a data set. Empty takes "main" or its default. Or write NAME:SUBSET.
+    data.encoding = ""  # Of text files with no byte-order mark, such as cp1250. Empty is UTF-8.
     data.train_split = "train"
     data.eval_split = "test"
     data.question_column = ""  # Empty looks for question, problem or prompt. Commas join several.
@@ -210,6 +211,7 @@ def _add_serving(config: ConfigDict) -> None:
 
     records = config.records = ConfigDict()
     records.keep_days = 0.0  # The content of older records is deleted. 0 keeps it for ever.
+    records.store_all = False  # Also store the chats whose request says store=false.
 
     harness = config.harness = ConfigDict()
     harness.folder = ""  # The agent's files. A new scenario delivers them at /reef/harness.
@@ -228,6 +230,7 @@ def _add_online_learning(config: ConfigDict) -> None:
     judge.rubric = ""  # For reward=judge: what a good reply is, in your words.
     judge.examples = ""  # For labels: lines of {"text", "reward"}. Empty takes the built-in ones.
     judge.shown = 6  # So many examples go in the prompt. The others fit the threshold.
+    judge.min_accuracy = 0.75  # A judge that gets a smaller share of those right is refused.
     judge.margin = 0.1  # Neutral within this of the threshold, where typical scores are 1 and -1.
     judge.votes = 3  # Samples of each question, for votes and for hints.
     judge.hints = 0  # The most hints to keep for a turn. 0 asks for none.

@@ -113,7 +113,9 @@ FREE = (
     *("sampling.slots", "server.slots", "server.prefill_tokens", "proposer.slots"),
     *("sampling.cache_tokens", "model.remat_keeps", "sampling.unroll", "sampling.overlap"),
     *("model.decode_attention", "model.experts", "model.cuda_graphs", "model.triton_gemm"),
-    "train.max_logp_gap",
+    *("train.max_logp_gap", "judge.min_accuracy", "records.store_all"),
+    # The tasks that these give are fingerprinted, so a change that matters is still refused.
+    *("data.encoding", "data.question_column", "data.answer_column"),
     *("sandbox.parallel", "search.parallel", "checkpoint.", "eval.every", "release.every"),
     *("eval.before_from", "rollout.keep", "reward_workers", "wandb."),
     *("openenv.url", "agent.folders"),
