@@ -150,10 +150,28 @@ def test_an_ambiguous_table_is_refused(name, message):
         read(FAULTS / name)
 
 
-@pytest.mark.parametrize("text", ["3 × 4 ÷ 2 at 20°?", "À côté, ½ or £5?", "Tom’s “big” one"])
-def test_symbols_in_windows_1252_are_not_taken_for_another_alphabet(tmp_path, text):
-    (path := tmp_path / "t.tsv").write_bytes(f"question\tanswer\n{text}\t1\n".encode("cp1252"))
-    assert pairs(read(path)) == [(text, "1")]
+@pytest.mark.parametrize(
+    ("name", "encoding", "question"),
+    [
+        ("czech_cp1250.csv", "cp1250", "Petr má pět jablek a dvě sní. Kolik mu zůstane?"),
+        ("turkish_cp1254.csv", "cp1254", "Ayşe'nin beş elması var. İkisini yedi. Kaç kaldı?"),
+    ],
+)
+def test_a_code_page_is_refused_until_it_is_named(cli, name, encoding, question):
+    with pytest.raises(UserError, match=r"line 2: .*data\.encoding"):
+        read(FAULTS / name)
+    printed = tiny.read_lines(cli("tasks", FAULTS / name, f"--encoding={encoding}").out)
+    assert printed[0]["question"] == question
+    settings = {"data.train": FAULTS / name, "data.encoding": encoding, "data.eval_size": 0}
+    assert load_splits(load_config("base", settings).data).train[0].question == question
+
+
+def test_verify_takes_an_encoding_and_an_unknown_one_is_refused(cli, tmp_path):
+    path = tmp_path / "replies.jsonl"
+    path.write_bytes('{"response": "½", "gold": 0.5}'.encode("cp1252"))
+    assert json.loads(cli("verify", path, "--encoding=cp1252").out)["reward"] == 1
+    with pytest.raises(UserError, match=r"data\.encoding=ansi is not an encoding"):
+        read_tasks(Source(str(path), encoding="ansi"))
 
 
 def test_a_rows_own_messages_are_shown_to_the_model(opened, folder):

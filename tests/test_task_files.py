@@ -26,9 +26,20 @@ def read(folder, name, content, **options):
 
 @pytest.mark.parametrize(("name", "text"), [("t.csv", CSV), ("t.jsonl", JSONL)])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
-def test_encodings_and_line_endings_read_alike(tmp_path, name, text, newline, encoding):
-    assert read(tmp_path, name, text.replace("\n", newline).encode(encoding)) == CLEAN
+@pytest.mark.parametrize(
+    ("saved_as", "key"),
+    [
+        ("utf-8-sig", ""),
+        ("utf-8-sig", "cp1250"),
+        ("utf-16", ""),
+        ("utf-16-le", "utf-16le"),
+        ("utf-16-be", "UTF-16BE"),
+        ("cp1252", "cp1252"),
+    ],
+)
+def test_encodings_and_line_endings_read_alike(tmp_path, name, text, newline, saved_as, key):
+    content = text.replace("\n", newline).encode(saved_as)
+    assert read(tmp_path, name, content, encoding=key) == CLEAN
 
 
 @pytest.mark.parametrize(
@@ -78,6 +89,9 @@ def test_files_as_people_save_them_read_as_the_clean_one(tmp_path, name, text):
         ("t.csv", "question,answer\n", "holds no tasks"),
         ("t.csv", "question,answer\né,1\n".encode() + "é,2".encode("cp1252"), "line 3: .*mixes"),
         ("t.csv", b"PK\x03\x04" + b"x" * 40 + b"\0", "line 1: this is binary"),
+        ("t.csv", CSV.encode("utf-16-le"), "line [12]: .*data.encoding"),
+        ("t.csv", CSV.replace("\n", "\r").encode("cp1252"), "line 2: .*data.encoding"),
+        ("t.csv", CSV.encode("utf-16") + b"a", "line 4: the file is damaged"),
         ("t.jsonl", JSONL + '{"question": "cut off', "line 3: not JSON"),
         ("t.jsonl", JSONL + '{"text": "a"}', "line 3: no question.*has text"),
         ("t.jsonl", JSONL + "7\n", "line 3: expected an object"),

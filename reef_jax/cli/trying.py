@@ -138,7 +138,7 @@ def sample(options: argparse.Namespace) -> None:
     if options.prompts is None:
         chats = [("The prompt", conversation(options.prompt, config.data.system_prompt))]
     else:
-        rows = read_json_objects(options.prompts)
+        rows = read_json_objects(options.prompts, config.data.encoding)
         chats = [(origin, _messages(origin, row)) for origin, row in rows]
     if not chats:
         raise UserError(f"{options.prompts} holds no prompts.")
@@ -200,6 +200,7 @@ def _add_tasks(commands: Commands) -> None:
     scoring.add_argument("file", metavar="F", help='one {"response", "gold"} a line; - is stdin')
     for parser in (listing, scoring):
         parser.add_argument("--reward", default="math", help="as config.reward (default: math)")
+        parser.add_argument("--encoding", default="", help="as data.encoding (default: UTF-8)")
 
 
 def tasks(options: argparse.Namespace) -> None:
@@ -207,9 +208,8 @@ def tasks(options: argparse.Namespace) -> None:
     if options.limit < 0:
         raise UserError("--limit may not be negative.")
     columns = Columns(options.question_column, options.answer_column)
-    found = read_tasks(
-        Source(options.source, options.split, options.subset, columns), options.limit
-    )
+    source = Source(options.source, options.split, options.subset, columns, options.encoding)
+    found = read_tasks(source, options.limit)
     load_reward(options.reward).check_golds(found)
     for task in found:
         history = {"history": task.history} if task.history else {}
@@ -224,7 +224,7 @@ def verify(options: argparse.Namespace) -> None:
         if options.reward.startswith("code") and ":" not in options.reward
         else ("response", "gold")
     )
-    for origin, raw in read_json_objects(options.file):
+    for origin, raw in read_json_objects(options.file, options.encoding):
         row = {plain_name(key): value for key, value in raw.items()}
         if missing := [key for key in needed if row.get(key) is None]:
             raise UserError(f"{origin}: no {' and no '.join(missing)}.")

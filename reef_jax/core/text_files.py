@@ -10,24 +10,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import chardet
+import webencodings
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from reef_jax.core.errors import UserError
 
-# Other code pages cannot be told apart in a short file, and a wrong guess would go unnoticed.
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# What no Western language writes: damaged UTF-8, or a word of another alphabet, read as cp1252.
-GARBLED = re.compile("[ÂÃÐÑ][\xa0-\xbf]|â€|[¡-ÿ]{2}[À-ÖØ-öø-ÿ]{2}|[a-z][¹³¿][a-z]{2}")
 # Space, commas, the marks that joined files leave behind, comment lines and Markdown fences.
 BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]|(?:#|//|```).*)*+")
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, encoding: str | None = None) -> str:
     """The text of a file, or of standard input for "-", with every line ending as "\\n"."""
-    text = decode(_read_bytes(path), path)
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return _with_plain_newlines(decode(_read_bytes(path), path, encoding).lstrip("\ufeff"))
+
+
+def _with_plain_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def uncompressed_suffix(path: str) -> str:
@@ -47,35 +46,51 @@ def _read_bytes(path: str) -> bytes:
         ) from error
 
 
-def decode(data: bytes, path: str) -> str:
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)
-    encoding = found["encoding"] or "utf-8"  # It names none for text with control characters.
+def decode(data: bytes, path: str, encoding: str | None = None) -> str:
+    """The text of a file's bytes. A byte-order mark decides, else `encoding`, else UTF-8.
+
+    `encoding` is the value of `data.encoding`, or None for a file that this key does not cover.
+    """
+    way_out = "Save it as UTF-8"
+    if encoding is not None:
+        way_out += ", or name its encoding in data.encoding (--encoding), such as cp1252"
 
     def refusal(before: str, cause: str) -> UserError:
-        line = before.count("\n") + 1
-        return UserError(f"{path}, line {line}: {cause}.")
+        line = _with_plain_newlines(before).count("\n") + 1
+        return UserError(f"{path}, line {line}: {cause}. {way_out}.")
 
-    unknown = "the file is damaged, mixes encodings or has another than UTF-8. Save it as UTF-8"
     try:
-        text = data.decode(encoding)
+        text, _ = webencodings.decode(data, encoding or "utf-8", errors="strict")
+    except LookupError as error:
+        raise UserError(
+            f"data.encoding={encoding} is not an encoding. Give a name of the WHATWG standard, "
+            "such as cp1250, latin1, utf-16le or shift_jis."
+        ) from error
     except UnicodeDecodeError as error:
-        raise refusal(data[: error.start].decode("latin-1"), unknown) from error
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        cause = f"the file is damaged, mixes encodings or is not in {encoding or 'UTF-8'}"
+        raise refusal(before, cause) from error
     if "\0" in text:
-        raise refusal(text.partition("\0")[0], "this is binary data, not text")
-    if not encoding.lower().startswith("utf") and GARBLED.search(text):
-        raise refusal(data.decode(errors="replace").partition("\ufffd")[0], unknown)
+        raise refusal(text.partition("\0")[0], "this is binary data, or text in another encoding")
     return text
 
 
-def read_json_objects(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_json_objects(
+    path: str, encoding: str | None = None
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields ("file, line N", object) from JSON Lines, or from one JSON array of objects."""
-    text = read_text(path)
+    text = read_text(path, encoding)
     decoder = json.JSONDecoder(object_pairs_hook=_object_without_repeats, strict=False)
-    line, counted, position, in_list = 1, 0, 0, False
+    line = 1
+    counted = 0  # The line breaks before this position are in `line`.
+    position = 0
+    in_list = False
     while (gap := BETWEEN_VALUES.match(text, position)) and gap.end() < len(text):
-        line, counted = line + text.count("\n", counted, gap.end()), gap.end()
+        line += text.count("\n", counted, gap.end())
+        counted = gap.end()
         if text[gap.end()] == ("]" if in_list else "["):
-            position, in_list = gap.end() + 1, not in_list
+            position = gap.end() + 1
+            in_list = not in_list
             continue
         try:
             value, position = decoder.raw_decode(text, gap.end())

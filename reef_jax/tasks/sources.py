@@ -37,10 +37,13 @@ BENCHMARKS = {"svamp": svamp.svamp, "mawps_asdiv": svamp.mawps_asdiv}
 
 @dataclass(frozen=True)
 class Source:
+    """Where tasks come from, and how its rows are read."""
+
     name: str
     split: str = "train"
     subset: str = ""
     columns: Columns = field(default_factory=Columns)
+    encoding: str = ""  # Of a text file with no byte-order mark. Empty is UTF-8.
 
     @property
     def path(self) -> Path:
@@ -70,6 +73,25 @@ class Source:
         is_on_disk = self.path.exists() and other.path.exists()
         return self.path.samefile(other.path) if is_on_disk else self.name == other.name
 
+    def file_rows(self) -> Iterable[Row]:
+        """The rows of a source that is one file."""
+        suffix = uncompressed_suffix(self.name)
+        if suffix == ".parquet":
+            return _parquet_rows(self.name)
+        if suffix in (".xlsx", ".xls", ".ods"):
+            raise UserError(f"{self.name} is a workbook. Save its sheet as CSV.")
+        if suffix in TABLE_SUFFIXES:
+            return self.table_rows()
+        is_json = suffix in JSON_SUFFIXES or self.name == "-"
+        if not is_json and not read_text(self.name, self.encoding).lstrip().startswith(("{", "[")):
+            return self.table_rows()
+        rows = list(read_json_objects(self.name, self.encoding))
+        return _unwrap(self.name, rows[0], self.columns) if len(rows) == 1 else rows
+
+    def table_rows(self) -> list[Row]:
+        """The rows of a source that is one CSV or TSV file."""
+        return read_table(self.name, self.columns, self.encoding)
+
 
 def read_tasks(source: Source, limit: int = 0) -> list[Task]:
     """The source's tasks in order; only the first `limit`, unless that is 0."""
@@ -91,23 +113,10 @@ def _rows(source: Source) -> Iterable[Row]:
     if source.name.startswith(GivenRows.PREFIX) and not source.path.exists():
         raise UserError("This run's rows were given in Python. Give them again, or name a file.")
     if source.files[0].is_file or source.name == "-":
-        return (row for file in source.files for row in _file_rows(file))
+        return (row for file in source.files for row in file.file_rows())
     name, _, subset = source.name.rpartition(":")
     has_subset = not source.path.exists() and (HUB_ID.fullmatch(name) or Path(name or "-").is_dir())
     return _data_set_rows(replace(source, name=name, subset=subset) if has_subset else source)
-
-
-def _file_rows(source: Source) -> Iterable[Row]:
-    path, suffix = source.name, uncompressed_suffix(source.name)
-    if suffix == ".parquet":
-        return _parquet_rows(path)
-    if suffix in (".xlsx", ".xls", ".ods"):
-        raise UserError(f"{path} is a workbook. Save its sheet as CSV.")
-    is_json = suffix in JSON_SUFFIXES or path == "-"
-    if is_json or (suffix not in TABLE_SUFFIXES and read_text(path).lstrip()[:1] in ("{", "[")):
-        rows = list(read_json_objects(path))
-        return _unwrap(path, rows[0], source.columns) if len(rows) == 1 else rows
-    return read_table(path, source.columns)
 
 
 def _unwrap(path: str, only: Row, columns: Columns) -> Iterable[Row]:

@@ -113,7 +113,9 @@ def set_aside(tasks: Sequence[Task], most: int, key: TaskKey | None = None) -> S
     return Splits([t for t in tasks if key(t) not in taken], [distinct[each] for each in chosen])
 
 
-def load_splits(data: ConfigDict, recorded: str = "", key: TaskKey | None = None) -> Splits:
+def load_splits(
+    data: ConfigDict, recorded: str = "", key: TaskKey | None = None, *, has_env: bool = False
+) -> Splits:
     train = read_tasks(_source(data, data.train, data.train_split), data.train_size)
     held_out = _held_out(data, eval_names(data)[0], recorded, key) if data.eval_size else []
     other_sets = load_other_sets(data)
@@ -146,6 +148,8 @@ def splits_of_run(
     data: ConfigDict,
     recorded: Mapping[str, str],
     inputs_of: Callable[[Splits], dict[str, str]] = _inputs,
+    *,
+    has_env: bool = False,
 ) -> tuple[Splits, dict[str, str]]:
     """With their fingerprints. A run that an early release split by question stays split so."""
     splits = load_splits(data, first := recorded.get("data.eval", ""))
@@ -156,7 +160,8 @@ def splits_of_run(
 
 
 def _source(data: ConfigDict, name: str, split: str) -> Source:
-    return Source(name, split, data.subset, Columns(data.question_column, data.answer_column))
+    columns = Columns(data.question_column, data.answer_column)
+    return Source(name, split, data.subset, columns, data.encoding)
 
 
 def _other_columns(task: Task) -> dict[str, Any]:

@@ -24,8 +24,8 @@ DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([. \u00a0\u202f]\d{3})+),\d+|-?\d{1,
 DECIMAL_POINT = re.compile(r"-?(\d*|\d{1,3}(,\d{3})+)\.\d+|-?\d{1,3}(,\d{3}){2,}")
 
 
-def read_table(path: str, columns: Columns) -> list[Row]:
-    lines = list(io.StringIO(read_text(path)))
+def read_table(path: str, columns: Columns, encoding: str) -> list[Row]:
+    lines = list(io.StringIO(read_text(path, encoding)))
     start, delimiter = _find_header(path, lines, columns)
     records = _records(path, lines, start, delimiter)
     _, header = next(records)
