@@ -11,7 +11,7 @@ def get_config() -> ConfigDict:
     config = serve.get_config()
     config.model.name = "HuggingFaceTB/SmolLM2-360M-Instruct"
     config.agent.tool_format = "text"
-    config.agent.tools = ("python", "read_skill", "check_answer")
+    config.agent.tools = ("python", "read_skill")
     config.sampling.temperature = 0.0
     config.sampling.max_new_tokens = 256
     config.server.slots = 1

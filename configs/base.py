@@ -269,7 +269,7 @@ def _add_agent(config: ConfigDict) -> None:
     agent = config.agent = ConfigDict()
     agent.tools = (
         *("read_file", "write_file", "list_files", "search_files"),
-        *("shell", "python", "read_skill", "check_answer"),
+        *("shell", "python", "read_skill"),
     )
     # run_tests may be added, for programming tasks, and so may functions of your own.
     agent.tool_format = "native"  # text also takes a fenced block of code for a call.

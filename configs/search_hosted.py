@@ -13,7 +13,6 @@ def get_config(recipe: str = "gepa") -> ConfigDict:
     config.recipe = recipe
     config.data.train = "openai/gsm8k"
     config.data.eval_size = 256
-    config.agent.tools = tuple(tool for tool in config.agent.tools if tool != "check_answer")
     config.search.select_size = 45
     config.steps = 20
     if recipe == "gepa":
