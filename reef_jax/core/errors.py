@@ -6,12 +6,21 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 
+from reef_jax.core.secrets import masked_text
 
-class UserError(ValueError):
+
+class _ReportedError(Exception):
+    """An error that is shown by its message, which may quote a URL or the user's own code."""
+
+    def __str__(self) -> str:
+        return masked_text(super().__str__())
+
+
+class UserError(_ReportedError, ValueError):
     """A mistake in what the user gave us. The message names the cause and the way out."""
 
 
-class RunError(RuntimeError):
+class RunError(_ReportedError, RuntimeError):
     """A fault that stops a run, such as a broken verifier. It never becomes a reward."""
 
 
@@ -89,7 +98,7 @@ class Faults:
         except ConflictError:  # The client's mistake, which says nothing about the server.
             raise
         except Exception as error:
-            message = f"{what} failed: {str(error) or type(error).__name__}"
+            message = masked_text(f"{what} failed: {str(error) or type(error).__name__}")
             if self._current.get(what) != message:
                 logger.error("%s", message, exc_info=not isinstance(error, EXPECTED))
             self._current[what] = message

@@ -9,6 +9,7 @@ import inspect
 import os
 import queue
 import signal
+import stat
 import sys
 import threading
 import time
@@ -21,6 +22,7 @@ from typing import Any, TypeVar
 
 from reef_jax.core import preemption
 from reef_jax.core.errors import RunError, UserError, suggestion
+from reef_jax.core.secrets import KEY_SHAPES
 from reef_jax.core.text_files import read_text
 
 T = TypeVar("T")
@@ -69,6 +71,7 @@ def name_of(target: Any) -> str:
 
 _modules: dict[Path, ModuleType] | None = None
 texts: dict[str, tuple[str, str]] = {}  # What this run has loaded: a reference's file and its text.
+private: set[str] = set()  # The references among those whose text may not be copied.
 
 
 @contextlib.contextmanager
@@ -81,6 +84,7 @@ def loading_once() -> Iterator[None]:
     finally:
         _modules = None
         texts.clear()
+        private.clear()
 
 
 def import_file(path: Path) -> ModuleType:
@@ -102,7 +106,8 @@ def find(key: str, reference: str, shipped: Mapping[str, Any] | None = None) -> 
     """What the config gives for `key`: a shipped name, `file.py:name` or `module:name`."""
     if (target := getattr(reference, "target", None)) is not None:
         with contextlib.suppress(OSError, TypeError):  # Typed at a prompt, it has no source.
-            keep_text(reference, f"{name_of(target).strip('<>')}.py", inspect.getsource(target))
+            file_name = f"{name_of(target).strip('<>')}.py"
+            keep_text(reference, file_name, inspect.getsource(target), inspect.getfile(target))
         return target
     if ":" not in reference:
         if reference not in (shipped := shipped or {}):
@@ -126,13 +131,18 @@ def find(key: str, reference: str, shipped: Mapping[str, Any] | None = None) -> 
             f"{key}={reference}: {source} has no {attribute}.{suggestion(attribute, dir(module))}"
         )
     if (file := getattr(module, "__file__", None) or "").endswith(".py"):
-        keep_text(reference, Path(file).name, "" if reference in texts else read_text(file))
+        keep_text(reference, Path(file).name, "" if reference in texts else read_text(file), file)
     return getattr(module, attribute)
 
 
-def keep_text(reference: str, file_name: str, text: str) -> None:
-    if _modules is not None:
-        texts.setdefault(str(reference), (file_name, text))
+def keep_text(reference: str, file_name: str, text: str, source: str | Path) -> None:
+    """Notes a plug-in's text for the run. It is private if not everyone may read `source`."""
+    if _modules is None:
+        return
+    texts.setdefault(str(reference), (file_name, text))
+    is_closed = os.path.isfile(source) and not os.stat(source).st_mode & stat.S_IROTH
+    if is_closed or KEY_SHAPES.search(text):
+        private.add(str(reference))
 
 
 def parameters_of(label: str, function: Any) -> inspect.Signature:

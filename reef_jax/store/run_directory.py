@@ -23,9 +23,10 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from reef_jax.core import hosts, plugins
-from reef_jax.core.config import differences, with_overrides
+from reef_jax.core.config import differences, flatten, with_overrides
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
+from reef_jax.core.secrets import MASK, masked_config
 from reef_jax.core.text_files import children, write_whole
 from reef_jax.store.files import exists, read_json, write_json, write_text
 from reef_jax.store.releases import FIRST_MANIFEST, ReleaseHistory, read_release, scenario_names
@@ -128,6 +129,11 @@ AFTER_THE_START = (
     *("rollout.prompts", "rollout.group_size", "rollout.shuffle_rewards", "sampling.temperature"),
     *("rollout.advantage", "rollout.whiten", "rollout.max_staleness", "teacher.", "sft.", "dpo."),
 )
+# The defaults of `agent.tools` in `base` and `agent`, which earlier releases ended in check_answer.
+DEFAULT_TOOLS = (
+    ["read_file", "write_file", "list_files", "search_files", "shell", "python", "read_skill"],
+    ["python", "read_skill"],
+)
 
 
 class RunDirectory:
@@ -184,8 +190,17 @@ class RunDirectory:
         return run
 
     def config(self) -> ConfigDict:
-        """Keys added since the run was made take their defaults."""
-        return with_overrides(read_json(self.config_file)["config"], {})
+        """The stored config. Keys added since the run was made take their defaults.
+
+        Its secrets are masked, unless an earlier release stored them. So show it only through
+        `masked_config`, and run it only after `check_secrets_given`.
+        """
+        stored = read_json(self.config_file)["config"]
+        evaluation = stored.get("eval", {})
+        # Before there was an `eval.reward`, 1.0 was the default, so nobody chose it.
+        if "reward" not in evaluation and evaluation.get("pass_reward") == 1.0:
+            del evaluation["pass_reward"]
+        return with_overrides(stored, {})
 
     def recorded(self) -> dict[str, str]:
         """The fingerprints of its inputs, or nothing if the run is new."""
@@ -245,8 +260,11 @@ class RunDirectory:
         `name` is its file, in a run that does not keep it under step 0.
         """
         config, path = other.config(), self.path / name if name else self.evaluation_file(0)
-        changes = differences(self.config(), config)
+        changes = _changes(self.config(), config)
         unlike = [key for key in changes if not key.startswith((*FREE, *AFTER_THE_START))]
+        is_shown_other_tools = config.agent.tools != self.config().agent.tools
+        if config.rollout.agent and is_shown_other_tools and "agent.tools" not in unlike:
+            unlike.append("agent.tools")
         if self.recorded() != other.recorded():
             unlike.append("the content of the model or the tasks")
         if config.eval.temperature and "seed" in changes:
@@ -289,8 +307,9 @@ class RunDirectory:
     ) -> None:
         """Only `FREE` may change, and `steps` upwards; or, given `fixed`, all keys but those.
 
-        `inputs` fingerprint the model and the data.
+        `inputs` fingerprint the model and the data. A secret is not stored, so it may change too.
         """
+        check_secrets_given(config)
         if not self.config_file.exists():
             outputs = (self.metrics_file, self.summary_file, self.checkpoints, self.weights)
             if foreign := [path.name for path in outputs if path.exists()]:
@@ -302,7 +321,7 @@ class RunDirectory:
         stored = self.config()
         changes = {
             key: change
-            for key, change in differences(stored, config).items()
+            for key, change in _changes(stored, config).items()
             if (key in fixed if fixed else _is_binding(key, *change))
         }
         if config.model.revision == self.revision_of(stored.model.name, stored.model.revision):
@@ -326,7 +345,8 @@ class RunDirectory:
         self, config: ConfigDict, inputs: Mapping[str, str], fixed: Sequence[str] | None = None
     ) -> None:
         self.check_resumable(config, inputs, fixed)
-        content = {"config": config.to_dict(), "inputs": dict(inputs), "versions": _versions()}
+        masked = masked_config(config.to_dict())
+        content = {"config": masked, "inputs": dict(inputs), "versions": _versions()}
         # A server must be able to restart on a full disk, so nothing is written without need.
         stored = read_json(self.config_file) if self.config_file.exists() else None
         if stored != json.loads(json.dumps(content)):
@@ -334,23 +354,56 @@ class RunDirectory:
         self._store_plugins()
 
     def _store_plugins(self) -> None:
-        """Every text that a plug-in has had in this run stays, under its hash."""
+        """Every text that a plug-in has had in this run is listed by its hash, and copied.
+
+        A private one is only listed.
+        """
         index = self.path / "plugins" / "index.json"
         known = read_json(index)["files"] if index.exists() else {}
         for reference, (file_name, text) in plugins.texts.items():
             name = f"{hashlib.sha256(text.encode()).hexdigest()[:12]}/{file_name}"
+            is_private = reference in plugins.private
+            if is_private:  # An earlier release copied it, or it has been closed to others since.
+                for earlier in known.get(reference, ()):
+                    (index.parent / earlier).unlink(missing_ok=True)
             if name == (last := (known.get(reference) or [None])[-1]):
                 continue
             if last:
                 logger.warning(
                     "The text of %s has changed since this run last used it. The run goes on with "
-                    "the new text, and keeps both in %s.",
+                    "the new text. If it is a reward, earlier evaluations will be made again.",
                     reference,
-                    index.parent,
                 )
             known[reference] = [*known.get(reference, ()), name]
-            write_text(index.parent / name, text)
+            if not is_private:
+                write_text(index.parent / name, text)
             write_json(index, {"files": known})
+
+
+def check_secrets_given(config: ConfigDict, unused: tuple[str, ...] = ()) -> None:
+    """Refuses a stored config in which a mask still stands for a secret.
+
+    `unused` holds the starts of the keys that the command will not read.
+    """
+    values = flatten(config)
+    masked_config(values)  # From here on, no message shows the secrets that were given.
+    for key, value in values.items():
+        if MASK in str(value) and not key.startswith(unused):
+            raise UserError(
+                f"{key} holds a secret, which a run does not store. Give it again, as in "
+                f"--config.{key}=..., or give the config that the run began with."
+            )
+
+
+def _changes(stored: ConfigDict, config: ConfigDict) -> dict[str, tuple[Any, Any]]:
+    """What differs, apart from secrets and from defaults that have changed between releases."""
+    changes = differences(masked_config(stored), masked_config(config))
+    if changes.get("eval.pass_reward") in ((None, 1.0), (1.0, None)):
+        del changes["eval.pass_reward"]
+    tools = list(config.agent.tools)
+    if tools in DEFAULT_TOOLS and list(stored.agent.tools) == [*tools, "check_answer"]:
+        del changes["agent.tools"]
+    return changes
 
 
 def _is_binding(key: str, old: Any, new: Any) -> bool:

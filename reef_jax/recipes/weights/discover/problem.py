@@ -173,7 +173,7 @@ def _open(name: str, sandbox: Sandbox, timeout: float) -> Problem:
     except Exception as error:
         raise UserError(f"Cannot load {name}: {plugins.describe_failure(error)}") from error
     if not is_shipped:
-        plugins.keep_text(name, path.name, read_text(name))
+        plugins.keep_text(name, path.name, read_text(name), path)
     if missing := [part for part in ("STATEMENT", "SEED", "verify") if not hasattr(module, part)]:
         raise UserError(f"{name} must define {' and '.join(missing)}.")
     return Problem(name, module, sandbox, timeout)
