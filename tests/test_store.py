@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from reef_jax import UserError, load_config
 from reef_jax.core.releases import BaseModel, Lora, ReleaseWeights
 from reef_jax.rollouts.evaluation import paired_interval, wilson_interval
-from reef_jax.store.metrics import MetricsLog
+from reef_jax.store.metrics import MetricsLog, read_metrics
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import write_folder
 
@@ -115,3 +115,13 @@ def test_intervals_match_worked_values():
     assert wilson_interval([0] * 10) == pytest.approx((0, 0.2775), abs=1e-4)
     assert paired_interval([0, 1] * 50, [0, 1] * 50) == (0, 0)
     assert paired_interval([0] * 100, [0, 1] * 50) == pytest.approx((0.4, 0.6), abs=0.011)
+
+
+def test_a_figure_that_is_not_finite_is_logged_and_released_as_null(tmp_path):
+    figures = {"a": float("nan"), "b": float("-inf"), "c": 1.5}
+    run = RunDirectory(tmp_path)
+    MetricsLog(run.metrics_file, run.tensorboard, resume_after=None).write_step(1, figures)
+    assert read_metrics(run.metrics_file) == [{"step": 1, "a": None, "b": None, "c": 1.5}]
+    weights = ReleaseWeights(BaseModel("m", None, "", 0))
+    run.releases().publish("creation", 0, weights, evidence=figures)
+    assert run.releases().head().evidence == {"a": None, "b": None, "c": 1.5}

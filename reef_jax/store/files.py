@@ -1,6 +1,8 @@
 """Writes that a crash cannot leave half done, and the version stamp on each format."""
 
 import json
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,27 @@ FORMAT_VERSION = 1
 
 
 @hosts.on_leader
+def write_bytes(path: Path, content: bytes) -> None:
+    write_whole(path, content)
+
+
 def write_text(path: Path, text: str) -> None:
-    write_whole(path, text.encode())
+    write_bytes(path, text.encode())
 
 
 @hosts.on_leader
 def exists(path: Path) -> bool:
     """As process 0 sees it. Another host's view of a shared disk may lag."""
     return path.exists()
+
+
+def null_for_non_finite(value: Any) -> Any:
+    """Figures with None for each NaN and infinity, which JSON cannot hold."""
+    if isinstance(value, Mapping):
+        return {key: null_for_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(null_for_non_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

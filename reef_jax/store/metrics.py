@@ -21,7 +21,7 @@ from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Trajectory
 from reef_jax.core.text_files import children
-from reef_jax.store.files import FORMAT_VERSION, write_text
+from reef_jax.store.files import FORMAT_VERSION, null_for_non_finite, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -74,8 +74,11 @@ class MetricsLog:
     def write_step(
         self, step: int, metrics: Mapping[str, float], *, prefix: str = "", **labels: str
     ) -> None:
-        """`labels` go in the line only, and `prefix` on the curves only."""
-        line = json.dumps({"step": step, **labels, **metrics}, allow_nan=False)
+        """`labels` go in the line only, and `prefix` on the curves only.
+
+        A number that is not finite is null in the line, and a gap in its curve.
+        """
+        line = json.dumps({"step": step, **labels, **null_for_non_finite(metrics)})
         _append(self._path, f"{line}\n".encode())
         self.board.draw(step, {prefix + name: value for name, value in metrics.items()})
 

@@ -16,7 +16,7 @@ from reef_jax.core import hosts
 from reef_jax.core.errors import ConflictError, NotFoundError, UserError
 from reef_jax.core.releases import BaseModel, Lora, Release, ReleaseWeights, content_id
 from reef_jax.model.tensor_files import is_whole
-from reef_jax.store.files import read_json, write_json
+from reef_jax.store.files import null_for_non_finite, read_json, write_json
 
 LONGEST_NAME = 256
 FIRST_MANIFEST = "00000000.json"
@@ -122,7 +122,7 @@ class ReleaseHistory:
             weights=weights,
             recorded_at=time.time(),
             files=files,
-            evidence=dict(evidence or {}),
+            evidence=null_for_non_finite(evidence or {}),
             scenario=self.scenario,
             version=head.version + 1 if head else 0,
             receipts=tuple(receipts),
