@@ -50,9 +50,14 @@ def masked_url(url: str) -> str:
 
 def masked_text(text: str) -> str:
     """A message without anything that looks like a key, nor the keys of a masked config."""
+    return _masked_patterns(without_known_keys(text), _hide)
+
+
+def without_known_keys(text: str) -> str:
+    """A text without the keys of any config that was masked, and otherwise as it was."""
     for key in sorted(_known, key=len, reverse=True):
         text = text.replace(key, MASK)
-    return _masked_patterns(text, _hide)
+    return text
 
 
 def _hide(value: str) -> str:

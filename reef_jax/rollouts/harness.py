@@ -18,7 +18,8 @@ import yaml
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import CredentialError, UserError
 from reef_jax.core.reply_format import arguments_of
-from reef_jax.store.trees import read_folder
+from reef_jax.core.secrets import KEY_SHAPES
+from reef_jax.store.trees import Files, read_folder
 
 NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 FRONT_MATTER = re.compile(r"(\s*)---[ \t]*\n(.*?)^---[ \t]*$\n?(.*)", re.DOTALL | re.MULTILINE)
@@ -180,10 +181,6 @@ LAYOUT = (
     "rules.md, skills/NAME/SKILL.md, commands/NAME.md, config/NAME.json, extensions/NAME.py or "
     "loop.py"
 )
-KEY_SHAPES = re.compile(
-    r"\b(sk-[\w-]{20,}|hf_\w{30,}|gh[pousr]_\w{30,}|AKIA[0-9A-Z]{16}|AIza[\w-]{35})"
-    r"|-----BEGIN [A-Z ]*PRIVATE KEY"
-)
 SECRET_FIELD = re.compile(r"(api.?key|token|secret|password|secret.?key)$", re.IGNORECASE)
 BINDING_FIELD = re.compile(r"(provider|endpoint|proxy|model|base.?url|api.?base)s?$", re.IGNORECASE)
 AGENT_CONFIG = "config/agent.json"
@@ -239,8 +236,13 @@ def load_harness(folder: str) -> Harness:
         has_place = any(re.fullmatch(pattern, path) for pattern in KINDS.values())
         return not has_place and bool(CLUTTER.fullmatch(path))
 
-    texts = read_folder(folder) if folder else {}
-    return read_harness({path: text for path, text in texts.items() if not is_clutter(path)})
+    found = read_folder(folder) if folder else Files({})
+    texts = {path: text for path, text in found.items() if not is_clutter(path)}
+    binaries = {path: data for path, data in found.binaries.items() if not is_clutter(path)}
+    for path, content in binaries.items():
+        if KEY_SHAPES.search(content.decode("latin-1")):
+            raise CredentialError(f"{path} seems to hold a key, which a harness may not.")
+    return read_harness(Files(texts, binaries, found.executables))
 
 
 def normal_text(text: str) -> str:
@@ -248,10 +250,22 @@ def normal_text(text: str) -> str:
     return re.sub("\r\n?", "\n", text.removeprefix("\ufeff")).encode(errors="replace").decode()
 
 
+def edited(parent: Mapping[str, str], texts: Mapping[str, str]) -> Files:
+    """These texts, with the parent's executable bits and binary files.
+
+    A skill that is deleted takes its binary files with it.
+    """
+    earlier = Files.of(parent)
+    deleted = parent.keys() - texts.keys()
+    gone = tuple(path.removesuffix("SKILL.md") for path in deleted if kind_of(path) == "skill")
+    binaries = {path: data for path, data in earlier.binaries.items() if not path.startswith(gone)}
+    return Files(texts, binaries, earlier.executables)
+
+
 def read_harness(texts: Mapping[str, str]) -> Harness:
-    files = {path: normal_text(text) for path, text in texts.items()}
+    files = edited(texts, {path: normal_text(text) for path, text in texts.items()})
     kinds = {path: kind_of(path) for path in sorted(files)}
-    _check_no_clash(list(kinds))
+    _check_no_clash([*kinds, *files.binaries])
     for path, kind in kinds.items():
         if kind != "skill file" and not files[path].strip():
             raise UserError(f"{path} is empty. Write something in it, or delete it.")

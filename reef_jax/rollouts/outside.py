@@ -21,11 +21,12 @@ from reef_jax.core.endpoint import Endpoint
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.http_endpoint import read_key
 from reef_jax.core.records import Message
+from reef_jax.core.secrets import masked_text, without_known_keys
 from reef_jax.rollouts.episodes import Ending, EndReason, Episode, Log, Verifier
 from reef_jax.rollouts.gateway import Gateway
 from reef_jax.rollouts.harness import Harness, was_read
 from reef_jax.sandbox import Finished, Mount, Sandbox, interpreter, scratch_folder
-from reef_jax.store.trees import write_folder
+from reef_jax.store.trees import Files, write_tree
 
 PLACEHOLDER = re.compile(r"\{(prompt|root|url|model|key)\}")
 HOME, PORT = "/home/agent", 8900  # In the sandbox.
@@ -54,8 +55,9 @@ class OutsideAgent:
             raise UserError(
                 "Other users can read a command's arguments. Put {key} in agent.variables."
             )
-        if wrong := [each for each in settings.variables if not re.match(r"\w+=", each)]:
-            raise UserError(f"agent.variables holds {wrong[0]!r}, which is not NAME=VALUE.")
+        for number, variable in enumerate(settings.variables, start=1):
+            if not re.match(r"\w+=", variable):  # It may be a key, so it is not repeated.
+                raise UserError(f"Entry {number} of agent.variables is not NAME=VALUE.")
         if missing := [each for each in settings.folders if not Path(each).expanduser().exists()]:
             raise UserError(f"agent.folders names {missing[0]}, which does not exist.")
         if (sandbox := Sandbox(self.config.sandbox)).is_isolated:
@@ -113,8 +115,10 @@ class OutsideAgent:
         settings, sandbox = self.config.agent, Sandbox(self.config.sandbox)
         program = Path(os.path.abspath(shutil.which(settings.command[0]) or settings.command[0]))
         with scratch_folder() as root:
+            files = Files.of(self.harness.files)
             renamed = {"rules.md": settings.rules_file}
-            write_folder(root, {renamed.get(p, p): text for p, text in self.harness.files.items()})
+            texts = {renamed.get(path, path): text for path, text in files.items()}
+            write_tree(root, Files(texts, files.binaries, files.executables))
             home = HOME if sandbox.is_isolated else str(root)
             # A leading space keeps a prompt such as --help from being read as an option.
             as_argument = " " * prompt.startswith("-") + prompt.replace("\0", "")
@@ -141,9 +145,10 @@ class OutsideAgent:
                 variables=variables,
                 channels=[channel.fileno()] if channel else [],
             )
-        texts = {name: getattr(outcome, name) for name in ("output", "errors") if key}
+        output = outcome.output.replace(key, "[key]") if key else outcome.output
+        errors = outcome.errors.replace(key, "[key]") if key else outcome.errors
         return dataclasses.replace(
-            outcome, **{k: v.replace(key, "[key]") for k, v in texts.items()}
+            outcome, output=without_known_keys(output), errors=masked_text(errors)
         )
 
     def _installation(self, program: Path) -> list[Mount]:
