@@ -120,7 +120,8 @@ def test_mistakes_come_back_as_results_and_no_state_crosses_episodes(agent):
         ),
     ]
     for _ in range(2):
-        agent(script, "--gold=8")
+        tools = "['read_file', 'write_file', 'shell', 'python', 'check_answer']"
+        agent(script, "--gold=8", f"--config.agent.tools={tools}")
         assert [r.startswith("Error") for r in agent.results] == [
             True,
             False,
@@ -318,3 +319,42 @@ def test_a_loops_own_faults_are_endings_and_an_outage_is_not(agent, line, ending
     if ending == "step_limit":
         done = agent(lambda body: (401, {}), harness=tree)
         assert (done.code, done.out) == (1, "") and "401" in done.err
+
+
+@pytest.mark.sandbox
+def test_no_default_tool_reaches_the_gold_answer(agent):
+    agent([call("check_answer", answer="8"), completion("8")], "--gold=8")
+    offered = {tool["function"]["name"] for tool in agent.requests[0]["tools"]}
+    assert not offered & {"check_answer", "run_tests"}
+    assert agent.results[0].startswith("Error: There is no tool check_answer")
+
+
+def test_without_a_verifier_the_tools_that_ask_it_give_no_verdict(agent):
+    script = [call("check_answer", answer="8"), call("run_tests", code="def f(): pass")]
+    done = agent(script, "--config.agent.tools=['check_answer', 'run_tests']")
+    assert len(agent.results) == 1
+    assert "not available" in agent.results[0]
+    assert json.loads(done.out)["answer"] == "def f(): pass"
+
+
+ODD_RESULTS = '''
+def odd(kind: str):
+    """Returns what JSON cannot hold."""
+    cycle = [1]
+    cycle.append(cycle)
+    deep = []
+    for _ in range(100_000):
+        deep = [deep]
+    return {"keys": {(1, 2): 3}, "cycle": cycle, "half": "a\\ud800", "deep": deep}[kind]
+'''
+
+
+def test_a_result_that_json_cannot_hold_is_shown_as_text_or_refused_by_name(agent, tmp_path):
+    (tmp_path / "odd.py").write_text(ODD_RESULTS)
+    flag = f"--config.agent.tools={tmp_path}/odd.py:odd"
+    script = [call("odd", kind=kind) for kind in ("keys", "cycle", "half")]
+    assert agent([*script, completion("Done.")], flag).code == 0
+    assert agent.results == ["{(1, 2): 3}", "[1, [...]]", "a?"]
+    done = agent([call("odd", kind="deep")], flag)
+    assert done.code == 2
+    assert "odd.py:odd as text failed" in done.err

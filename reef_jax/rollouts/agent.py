@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Endpoint, Json
 from reef_jax.core.errors import RunError, is_about_context
-from reef_jax.core.records import Checked, Message, with_system_prompt
+from reef_jax.core.records import Message, with_system_prompt
 from reef_jax.core.reply_format import (
     arguments_of,
     as_plain_chat,
@@ -214,11 +214,9 @@ class ToolAgent:
         return episode
 
     def opening(self) -> tuple[list[Message], list[Json]]:
-        """The system messages and the tool schemas that an episode with a verifier is given."""
+        """The system messages and the tool schemas that an episode is given."""
         sandbox = Sandbox(self.config.sandbox)
-        toolbox = Toolbox(
-            self.harness, sandbox, Path(), 0.0, lambda _: Checked(None), self._own_tools()
-        )
+        toolbox = Toolbox(self.harness, sandbox, Path(), 0.0, extra=self._own_tools())
         tools = toolbox.tools(self.config.agent.tools)
         is_text = self.config.agent.tool_format == "text"
         system = with_system_prompt([], self._system_prompt(tools))

@@ -21,9 +21,11 @@ from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import UserError, suggestion
 from reef_jax.core.plugins import Caller
 from reef_jax.core.reply_format import arguments_of
+from reef_jax.core.secrets import masked_text
 from reef_jax.rollouts.episodes import Ending, Verifier
 from reef_jax.rollouts.harness import Extension, Harness
 from reef_jax.sandbox import WORKSPACE, Finished, Sandbox
+from reef_jax.store.trees import Files
 
 PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
@@ -97,13 +99,25 @@ def function_tool(
             try:
                 result = (shared or caller)(functools.partial(call, **named))
             except UserError as error:
-                raise ToolError(f"{type(error.__cause__).__name__}: {error.__cause__}") from error
-        return result if isinstance(result, str) else json.dumps(result, default=str)
+                cause = f"{type(error.__cause__).__name__}: {error.__cause__}"
+                raise ToolError(masked_text(cause)) from error
+        with plugins.blamed(f"Writing the result of {label} as text"):
+            return _as_text(result)
 
     use = inspect.getdoc(function) or ""
     return Tool(
         name, use, dict.fromkeys(schema["properties"]), schema.get("required", ()), run, schema
     )
+
+
+def _as_text(result: Any) -> str:
+    """A tool's result as JSON, or as Python prints it if it has tuple keys or a cycle."""
+    if isinstance(result, str):
+        return result
+    try:
+        return json.dumps(result, default=str)
+    except (TypeError, ValueError):
+        return str(result)
 
 
 @functools.lru_cache(64)
@@ -309,13 +323,11 @@ class Toolbox:
                 {"name": "string", "file": "string"},
             )
             built_in.append(Tool("read_skill", use, parameters, ["name"], self._read_skill))
-        if self.verifier:
-            use = "Scores a final answer before you give it."
-            built_in.append(
-                Tool("check_answer", use, {"answer": "string"}, ["answer"], self._check)
-            )
-            use = "Runs the task's hidden tests on a program. If all pass, it is your answer."
-            built_in.append(Tool("run_tests", use, {"code": "string"}, ["code"], self._test))
+        # These are offered without a verifier too, so a held-out task has a training task's prompt.
+        use = "Scores a final answer before you give it."
+        built_in.append(Tool("check_answer", use, {"answer": "string"}, ["answer"], self._check))
+        use = "Runs the task's hidden tests on a program. If all pass, it is your answer."
+        built_in.append(Tool("run_tests", use, {"code": "string"}, ["code"], self._test))
         own = [
             Tool(
                 e.name,
@@ -350,9 +362,10 @@ class Toolbox:
         if name not in self.harness.skills:
             raise ToolError(f"The skills are {', '.join(self.harness.skills)}.")
         folder = f"skills/{name}/"
-        own = {
-            p.removeprefix(folder): t for p, t in self.harness.files.items() if p.startswith(folder)
-        }
+        files = Files.of(self.harness.files)
+        binaries = {p: f"A binary file of {len(data)} bytes." for p, data in files.binaries.items()}
+        shown = files | binaries
+        own = {p.removeprefix(folder): text for p, text in shown.items() if p.startswith(folder)}
         if file not in own:
             raise ToolError(f"The files of {name} are {', '.join(own)}.")
         if name not in self.skills_read:
@@ -360,14 +373,18 @@ class Toolbox:
         return self.harness.skills[name].body if file == "SKILL.md" else own[file]
 
     def _check(self, answer: str) -> str:
-        assert self.verifier
+        if not self.verifier:
+            return "check_answer is not available for this task. Give your final answer."
         score, note, _ = self.verifier(answer)
         return (
             "That answer cannot be scored." if score is None else f"Score: {score:g} {note}".strip()
         )
 
     def _test(self, code: str) -> str:
-        assert self.verifier
+        # With no verdict to show, the first program is the answer. A refusal would leave a model
+        # whose every fenced block is a call with no way to hand one in.
+        if not self.verifier:
+            raise Ending("answer", code)
         score, note, _ = self.verifier(code)
         if score is not None and score >= 1:
             raise Ending("answer", code)
