@@ -1,21 +1,42 @@
 """`reef-jax sweep`: a grid of settings and seeds, one run after another."""
 
 import argparse
+import contextlib
+import functools
+import hashlib
 import itertools
 import re
 import shlex
 import urllib.parse
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ml_collections import ConfigDict
 
 import reef_jax
 from reef_jax.cli.arguments import Commands, add_command, add_config
 from reef_jax.cli.running import lines_about
 from reef_jax.core.config import load_config
-from reef_jax.core.config_checks import check_config
 from reef_jax.core.errors import UserError
+from reef_jax.core.secrets import masked_config
+from reef_jax.loop.agents import SearchPlan
+from reef_jax.loop.run import launched
+from reef_jax.recipes import checked_recipe, find_recipe
+from reef_jax.store.run_directory import RunDirectory
 
 MOST_RUNS = 1000
+LONGEST_NAME = 255  # In bytes, as common file systems allow for a folder.
+KEPT_OF_A_LONG_NAME = 100
 OUTSIDE_BRACKETS = re.compile(r",(?![^(\[]*[)\]])")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run of a sweep."""
+
+    setting: dict[str, str]  # Its value on each axis.
+    config: ConfigDict
+    workdir: str
 
 
 def add_commands(commands: Commands) -> None:
@@ -31,22 +52,76 @@ def add_commands(commands: Commands) -> None:
 
 def sweep(options: argparse.Namespace) -> None:
     """Run every combination of some settings and seeds. The same command resumes."""
-    axes = [*options.grid, *[f"seed={options.seeds}"] * bool(options.seeds)]
-    plans = {}
-    for setting in grid(axes):  # All are checked before the first one starts.
-        check_config(config := load_config(options.config, options.overrides | setting))
-        workdir = f"{options.out.rstrip('/')}/{run_name(setting, config.seed)}"
-        plans[workdir] = config, options.overrides | setting
-    for number, (workdir, (config, overrides)) in enumerate(plans.items(), start=1):
-        if options.dry_run:
+    axes = [*options.grid, f"seed={options.seeds}"] if options.seeds else options.grid
+    cells = [_checked_cell(options, setting) for setting in grid(axes)]
+    if options.dry_run:
+        for cell in cells:
+            overrides = options.overrides | cell.setting
             flags = (f"--config.{key}={value}" for key, value in overrides.items())
-            command = ["reef-jax", "run", f"--config={options.config}", f"--workdir={workdir}"]
+            command = ["reef-jax", "run", f"--config={options.config}", f"--workdir={cell.workdir}"]
             print(shlex.join([*command, *flags]))
-        else:
-            print(f"Run {number} of {len(plans)}: {workdir}", flush=True)
-            print("\n".join(lines_about(reef_jax.run(config, workdir), workdir)))
-    if not options.dry_run:
-        print(f"All of them: reef-jax report {shlex.quote(options.out)}/*-seed*/")
+        return
+    launched(functools.partial(_check_inputs, cells))
+    for number, cell in enumerate(cells, start=1):
+        print(f"Run {number} of {len(cells)}: {cell.workdir}", flush=True)
+        print("\n".join(lines_about(reef_jax.run(cell.config, cell.workdir), cell.workdir)))
+    print(f"All of them: reef-jax report {shlex.quote(options.out)}/*-seed*/")
+
+
+@contextlib.contextmanager
+def _naming(setting: dict[str, str]) -> Iterator[None]:
+    """Says in a refusal which cell it is about."""
+    try:
+        yield
+    except UserError as error:
+        named = ", ".join(f"{key}={value:.80}" for key, value in masked_config(setting).items())
+        raise UserError(f"No run was started. With {named or 'this config'}: {error}") from error
+
+
+def _checked_cell(options: argparse.Namespace, setting: dict[str, str]) -> Cell:
+    """A cell whose config has passed the shared checks and its recipe's own."""
+    with _naming(setting):
+        config = load_config(options.config, options.overrides | setting)
+        checked_recipe(config, is_served=config.experiment == "homework")
+        if config.experiment == "two_loops":
+            from reef_jax.experiments.two_loops import schedule
+
+            schedule.check(config)
+    return Cell(setting, config, f"{options.out.rstrip('/')}/{run_name(setting, config.seed)}")
+
+
+def _check_inputs(cells: Sequence[Cell]) -> None:
+    """Refuses a cell that cannot resume its folder, or whose tasks, plug-ins or model are bad."""
+    opened = set()
+    for cell in cells:
+        run = RunDirectory(cell.workdir)
+        apart_from_seed = tuple(pair for pair in cell.setting.items() if pair[0] != "seed")
+        with _naming(cell.setting):
+            run.check_resumable(cell.config)
+            if apart_from_seed not in opened:
+                _open_inputs(cell.config, run)
+        opened.add(apart_from_seed)
+
+
+def _open_inputs(config: ConfigDict, run: RunDirectory) -> None:
+    recipe = find_recipe(config)
+    if recipe.changes == "files":
+        SearchPlan(config, run).close()
+        if config.endpoint.url:  # Such a search never imports JAX.
+            return
+    from reef_jax.learning.losses import load_loss
+    from reef_jax.loop.models import find_for_run
+    from reef_jax.loop.parts import Parts
+    from reef_jax.model.runtime import prepare_runtime
+
+    prepare_runtime()
+    if not run.recorded():  # A run that has begun has found its model, and pinned it.
+        find_for_run(config, None)
+    if recipe.changes == "weights":
+        load_loss(config)
+        if recipe.runs_tasks and config.experiment != "homework":
+            with contextlib.ExitStack() as stack:
+                _ = Parts(config, run, stack, recipe).splits
 
 
 def grid(axes: Sequence[str]) -> Iterator[dict[str, str]]:
@@ -63,6 +138,19 @@ def grid(axes: Sequence[str]) -> Iterator[dict[str, str]]:
 
 
 def run_name(setting: dict[str, str], seed: int) -> str:
-    """Values are quoted, so that they stay one folder's name and never collide."""
-    parts = (f"{k}={urllib.parse.quote(v, safe='')}" for k, v in setting.items() if k != "seed")
-    return f"{','.join(parts) or 'run'}-seed{seed}"
+    """A cell's folder. Values are quoted, so that they stay one folder's name and never collide.
+
+    A name that would be too long, or would show a key, is cut short and ends in a hash.
+    """
+
+    def joined(values: dict[str, str]) -> str:
+        quoted = {key: urllib.parse.quote(value, safe="") for key, value in values.items()}
+        return ",".join(f"{key}={value}" for key, value in quoted.items() if key != "seed")
+
+    whole = joined(setting)
+    shown = joined(masked_config(setting))
+    name = f"{whole or 'run'}-seed{seed}"
+    if shown == whole and len(name.encode()) <= LONGEST_NAME:
+        return name
+    digest = hashlib.sha256(whole.encode()).hexdigest()[:12]
+    return f"{shown[:KEPT_OF_A_LONG_NAME]}-{digest}-seed{seed}"
