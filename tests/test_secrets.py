@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import reef_jax
 from reef_jax.core import secrets
-from reef_jax.core.config import flatten, shipped_names
+from reef_jax.core.config import as_stored, flatten
 from reef_jax.core.errors import UserError
 from reef_jax.core.secrets import MASK, masked_config, masked_text, masked_url
 from reef_jax.store.files import read_json, write_json
@@ -85,9 +85,8 @@ def test_a_run_that_stored_its_key_resumes_and_then_holds_it_no_longer(tmp_path)
 
 def test_settings_that_are_no_secrets_stay_as_they_are():
     own = {"user.max_tokens": "9", "user.pad_token": 0, "user.model": "Qwen3-4B-Thinking-2507"}
-    configs = [reef_jax.load_config(name, own) for name in shipped_names()]
-    configs += [reef_jax.load_config(f"coding_agent:{name}") for name in ("codex", "opencode")]
-    for config in configs:
+    for name in ("search_hosted", "coding_agent", "coding_agent:codex", "coding_agent:opencode"):
+        config = reef_jax.load_config(name, own)
         assert flatten(masked_config(config)) == flatten(config)
 
 
@@ -149,7 +148,10 @@ def test_a_run_with_the_earlier_defaults_resumes(tmp_path):
         stored["eval"].pop("reward", None)
         run = RunDirectory(tmp_path / name)
         write_json(run.config_file, {"config": stored, "inputs": {}})
-        assert run.config().eval.pass_reward == config.eval.pass_reward
-        run.check_resumable(config)
+        assert as_stored(run.config())["eval"]["pass_reward"] is None
+        run.record(config, {})
+        assert as_stored(run.config())["eval"]["pass_reward"] is None
+        run.record(reef_jax.load_config(name, {"eval.pass_reward": 1.0}), {})
+        assert as_stored(run.config())["eval"]["pass_reward"] == 1.0
         with pytest.raises(UserError, match=r"agent\.tools was"):
             run.check_resumable(reef_jax.load_config(name, {"agent.tools": ("python",)}))

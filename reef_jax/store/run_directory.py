@@ -23,7 +23,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from reef_jax.core import hosts, plugins
-from reef_jax.core.config import differences, flatten, with_overrides
+from reef_jax.core.config import as_stored, differences, flatten, with_overrides
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.core.secrets import MASK, masked_config
@@ -345,7 +345,7 @@ class RunDirectory:
         self, config: ConfigDict, inputs: Mapping[str, str], fixed: Sequence[str] | None = None
     ) -> None:
         self.check_resumable(config, inputs, fixed)
-        masked = masked_config(config.to_dict())
+        masked = masked_config(as_stored(config))
         content = {"config": masked, "inputs": dict(inputs), "versions": _versions()}
         # A server must be able to restart on a full disk, so nothing is written without need.
         stored = read_json(self.config_file) if self.config_file.exists() else None
@@ -396,10 +396,8 @@ def check_secrets_given(config: ConfigDict, unused: tuple[str, ...] = ()) -> Non
 
 
 def _changes(stored: ConfigDict, config: ConfigDict) -> dict[str, tuple[Any, Any]]:
-    """What differs, apart from secrets and from defaults that have changed between releases."""
+    """What differs, apart from secrets and from the default tools of earlier releases."""
     changes = differences(masked_config(stored), masked_config(config))
-    if changes.get("eval.pass_reward") in ((None, 1.0), (1.0, None)):
-        del changes["eval.pass_reward"]
     tools = list(config.agent.tools)
     if tools in DEFAULT_TOOLS and list(stored.agent.tools) == [*tools, "check_answer"]:
         del changes["agent.tools"]
