@@ -1,7 +1,5 @@
 """A task's checker passes only by reaching its end, whatever the program that it runs does."""
 
-import os
-
 import pytest
 
 import reef_jax
@@ -70,7 +68,6 @@ def test_a_child_process_cannot_read_the_checkers_source(score):
     assert score(IN_A_CHILD, "import os; os.lseek(0, 0, 0); print(os.read(0, 9999))")[0] == 0
 
 
-@pytest.mark.skipif(os.getuid() == 0, reason="Root owns the files that are closed to others.")
 def test_a_child_process_cannot_open_the_checkers_memory(score):
     answer = "import os; open(f'/proc/{os.getppid()}/mem', 'rb'); print('forty-two')"
     assert score(IN_A_CHILD, answer)[0] == 0

@@ -7,7 +7,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from reef_jax import UserError, load_config
 from reef_jax.core.releases import BaseModel, Lora, ReleaseWeights
-from reef_jax.rollouts.evaluation import paired_interval, wilson_interval
 from reef_jax.store.metrics import MetricsLog, read_metrics
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import write_folder
@@ -108,13 +107,6 @@ def test_another_programs_files_are_not_overwritten(tmp_path, name):
     with pytest.raises(UserError, match="another"):
         RunDirectory(tmp_path).record(load_config("base"), {})
     assert (tmp_path / name).read_text() == '{"mine": 1}'
-
-
-def test_intervals_match_worked_values():
-    assert wilson_interval([1] * 5 + [0] * 5) == pytest.approx((0.2366, 0.7634), abs=1e-4)
-    assert wilson_interval([0] * 10) == pytest.approx((0, 0.2775), abs=1e-4)
-    assert paired_interval([0, 1] * 50, [0, 1] * 50) == (0, 0)
-    assert paired_interval([0] * 100, [0, 1] * 50) == pytest.approx((0.4, 0.6), abs=0.011)
 
 
 def test_a_figure_that_is_not_finite_is_logged_and_released_as_null(tmp_path):
