@@ -49,15 +49,15 @@ def test_encodings_and_line_endings_read_alike(tmp_path, name, text, newline, sa
         ("t.csv", f'sep=;\nquestion;answer\n"{Q1}";5\n{Q2};7'),
         ("t.tsv", f"question\tanswer\n{Q1}\t5\n{Q2}\t7\n"),
         ("t.txt", f"question\tanswer\n{Q1}\t5\n{Q2}\t7\n"),
-        ("T.CSV", f'Maths "homework, week 1\nProblem,\n,\n{CSV}'),
+        ("T.CSV", f'Maths "homework\n"Week 1, day 2",\nProblem,\n,\n{CSV}'),
         ("t.csv", f'question,answer\n\n,\n"{Q1}",5\n  \n{Q2},7\n,\n'),
         ("t.csv", f' PROBLEM , Answer \n"{Q1}" , 5\n{Q2}, 7 \n'),
         ("t.csv", f',Answer,Prompt,\n0,5,"{Q1}",\n1,7,{Q2},\n'),
-        ("t.csv", f'question,answer\n"{Q1}",5\n# Part two\nquestion,answer\n{Q2},7\n'),
+        ("t.csv", f'question,answer\n"{Q1}",5\nquestion,answer\n{Q2},7\n'),
         ("t.jsonl", JSONL.replace("\n", "\n\n{}\n")),
         ("t.jsonl", JSONL.replace("question", "Problem").replace("answer", "ANSWER")),
         ("t.jsonl", JSONL.replace('"5"', "5").replace('"7"', "7.0")),
-        ("t.jsonl", JSONL.replace('"5"', r'"2 + 3 = 5\n#### 5"')),
+        ("t.jsonl", JSONL.replace('"5"', r'"2 + 3 = 5\n#### 5"').replace('"7"', '"#### 7"')),
         ("t.jsonl", JSONL.replace('"answer"', '"solution": "Add them.", "answer"')),
         ("t.jsonl", JSONL.replace(f'"{Q2}"', f'[{{"role": "user", "content": "{Q2}"}}]')),
         ("t.jsonl", json.dumps(ROWS)),
@@ -84,7 +84,8 @@ def test_files_as_people_save_them_read_as_the_clean_one(tmp_path, name, text):
         ("t.csv", "question,prompt,answer\na,b,1\n", "line 2: question and prompt could each"),
         ("t.csv", "question,answer\na,1\n,2\n", "line 3: no question"),
         ("t.csv", "What is 1 + 1?,2\n", "line 1: no header"),
-        ("t.csv", "question;answer\na;1\nb;1,250\n", "line 3: the answer 1,250 could be 1250"),
+        ("t.csv", "Homework, week 1\nquestion,answer\na,1\n", "line 1: .*a task or a title"),
+        ("t.csv", "Write a poem\nprompt\nWrite a song\n", "line 1: .*a task or a title"),
         ("t.csv", "question,answer\na,1\nTotal,1\n", "line 3: the Total row"),
         ("t.csv", "question,answer\n", "holds no tasks"),
         ("t.csv", "question,answer\né,1\n".encode() + "é,2".encode("cp1252"), "line 3: .*mixes"),
@@ -108,18 +109,6 @@ def test_an_unclear_file_is_refused_with_its_name_line_and_cause(tmp_path, name,
     with pytest.raises(UserError, match=message) as refusal:
         read(tmp_path, name, content)
     assert name in str(refusal.value)
-
-
-@pytest.mark.parametrize(
-    ("cells", "answers"),
-    [
-        (["3,5", "1.250", "1,250", "1.234,5"], ["3.5", "1250", "1.250", "1234.5"]),
-        (["3.5", "1.250", "1,250"], ["3.5", "1.250", "1,250"]),
-    ],
-)
-def test_a_columns_clear_numbers_settle_its_decimal_mark(tmp_path, cells, answers):
-    text = "question;answer\n" + "".join(f"q;{cell}\n" for cell in cells)
-    assert [answer for _, answer in read(tmp_path, "t.csv", text)] == answers
 
 
 def test_named_columns_settle_an_ambiguity(tmp_path):

@@ -1,19 +1,17 @@
 """Finds the question and the answer among the columns of a row, and reads their cells as text."""
 
-import logging
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from reef_jax.core.errors import UserError, suggestion
 from reef_jax.core.records import Message, Task
-from reef_jax.tasks.cells import plain_name
+from reef_jax.tasks.cells import named, plain_name
 from reef_jax.tasks.code_tests import with_signature
 from reef_jax.tasks.conversations import implied_prompt, read_messages
-
-logger = logging.getLogger(__name__)
+from reef_jax.tasks.decimal_marks import LocalNumber
 
 Row = tuple[str, Mapping[str, Any]]  # Where it was read, and its values.
 
@@ -21,11 +19,13 @@ QUESTION_NAMES = ("question", "problem", "prompt")
 ANSWER_NAMES = ("answer", "gold", "target", "final_answer")
 NESTED_ANSWER = "reward_model.ground_truth"  # verl's.
 WORKED_SOLUTION = "solution"
-BODY = "body"  # SVAMP and ASDiv keep the story apart from its question.
-CONTEXT_NAMES = ("context", "passage", "story", "input", "choices", "options")
+BODY = "body"
+SVAMP_NAMES = {BODY, "question", "equation"}  # It keeps the story apart from its question.
+CONTEXT_NAMES = ("context", "passage", "story", "input", "choices", "options", BODY)
 MEDIA_NAMES = ("image", "images", "video", "videos", "audio", "audios")
-# GSM8K's layout: the working, then the result. Any other `####` may be a Markdown heading.
-MARKED_RESULT = re.compile(r"####\s*([-$]{0,2}\.?\d[\d,./]*%?)\s*")
+# What follows the working and the `####` in GSM8K's layout.
+RESULT = re.compile(r"[-$]{0,2}(?=\.?\d)\d*(,\d{3})*(\.\d+|/\d+)?%?")
+HEADING = re.compile(r"^#{2,6} ", re.MULTILINE)
 LONGEST_CELL = 8_000_000  # Characters. A million tokens fit.
 
 
@@ -46,7 +46,7 @@ class Columns:
         return (plain_name(self.answer),) if self.answer else ANSWER_NAMES
 
     def tasks(self, rows: Iterable[Row]) -> list[Task]:
-        """Empty rows are passed over."""
+        """A task for each row that is not empty."""
         tasks = [self._task(*row) for row in rows if not all(map(_is_empty, row[1].values()))]
         names = list(dict.fromkeys(name for task in tasks for name in _flattened(task.columns)))
         if tasks and self.answer and plain_name(self.answer) not in map(plain_name, names):
@@ -54,14 +54,22 @@ class Columns:
                 f"{tasks[0].origin}: data.answer_column={self.answer} is in no row. The columns "
                 f"are {', '.join(names):.500}.{suggestion(self.answer, names)}"
             )
-        unseen = [name for name in names if plain_name(name) in CONTEXT_NAMES]
-        if unseen and not self.question:
-            logger.warning(
-                "%s: the model will not see the column %s. To show it, name both, as in "
-                "data.question_column=%s,question",
-                *(tasks[0].origin, unseen[0], unseen[0]),
-            )
-        return tasks
+        return self._settled(tasks)
+
+    def _settled(self, tasks: list[Task]) -> list[Task]:
+        """The tasks once the whole source is known, which alone shows its layout."""
+        if not self.question:
+            for task in tasks:
+                _check_nothing_is_unseen(task)
+        if not all(_is_laid_out_as_gsm8k(task.answer) for task in tasks):
+            return tasks
+        return [
+            replace(with_solution(task), answer=task.answer.rpartition("####")[2].strip())
+            for task in tasks
+        ]
+
+    def _body_opens_question(self, cells: Mapping[str, Any]) -> bool:
+        return named(cells).keys() >= SVAMP_NAMES
 
     def _task(self, origin: str, row: Mapping[str, Any]) -> Task:
         for name, value in row.items():
@@ -77,18 +85,9 @@ class Columns:
         if not answer and not self.answer:
             answer = _one_value(origin, cells, (WORKED_SOLUTION,), "answer")
         if not answer and not self.answer and _is_scalar(nested := cells.get(NESTED_ANSWER)):
-            answer, read_from = (
-                cell_text(origin, NESTED_ANSWER, nested),
-                [*read_from, NESTED_ANSWER],
-            )
-        columns = dict(row)
-        if "####" in answer:
-            if WORKED_SOLUTION not in columns or WORKED_SOLUTION in read_from:
-                columns[WORKED_SOLUTION] = answer.strip()
-                read_from = [name for name in read_from if name != WORKED_SOLUTION]
-            marked = MARKED_RESULT.fullmatch(answer, answer.rindex("####"))
-            answer = marked[1] if marked else answer
-        return Task(question, answer, columns, origin, history, tuple(read_from))
+            answer = cell_text(origin, NESTED_ANSWER, nested)
+            read_from.append(NESTED_ANSWER)
+        return Task(question, answer, dict(row), origin, history, tuple(read_from))
 
     def _question(self, origin: str, cells: Mapping[str, Any]) -> tuple[tuple[Message, ...], str]:
         """The messages before the question, if it ends a conversation, and its text."""
@@ -120,7 +119,8 @@ class Columns:
         if not question:
             raise self._no_question(origin, cells, names)
         bodies = (v for k, v in cells.items() if plain_name(k) == BODY and isinstance(v, str))
-        if not self.question and (body := next(bodies, "").strip()) not in question:
+        body = next(bodies, "").strip()
+        if not self.question and body not in question and self._body_opens_question(cells):
             question = f"{body} {question.strip()}"
         return next(iter(chats.values()), ())[:-1], question
 
@@ -129,6 +129,44 @@ class Columns:
             f"{origin}: no question. It is read from {' or '.join(names)}, or from "
             f"data.question_column; the row has {', '.join(cells):.500}."
         )
+
+
+def _check_nothing_is_unseen(task: Task) -> None:
+    """Refuses a row with a column that may be a part of its question, and is not shown."""
+    if not any(plain_name(name) in QUESTION_NAMES for name in task.read_from):
+        return  # Its prompt comes from a whole conversation, which says what the model sees.
+    for name, value in task.columns.items():
+        if plain_name(name) not in CONTEXT_NAMES or _is_empty(value):
+            continue
+        shown = "\n".join(message["content"] for message in task.messages())
+        parts = value if isinstance(value, list) else [value]
+        if all(str(part).replace("\r\n", "\n").strip() in shown for part in parts):
+            continue
+        question = task.read_from[0]
+        to_show = f"set data.question_column={name},{question}"
+        if not _is_scalar(value) or not _is_scalar(task.columns[question]):
+            to_show = f"write it into {question}"
+        raise UserError(
+            f"{task.origin}: the column {name} may be a part of the question. To show it to the "
+            f"model, {to_show}. To keep it from the model, set data.question_column={question}."
+        )
+
+
+def _is_laid_out_as_gsm8k(answer: str) -> bool:
+    """Whether it is some working, `####` and a number. Markdown's headings look much the same."""
+    working, mark, result = answer.rpartition("####")
+    return bool(mark and RESULT.fullmatch(result.strip()) and not HEADING.search(working))
+
+
+def with_solution(task: Task) -> Task:
+    """The task with its answer's whole text as `solution`, unless it has a solution of its own."""
+    if WORKED_SOLUTION in task.columns and WORKED_SOLUTION not in task.read_from:
+        return task
+    return replace(
+        task,
+        columns={**task.columns, WORKED_SOLUTION: task.answer.strip()},
+        read_from=tuple(name for name in task.read_from if name != WORKED_SOLUTION),
+    )
 
 
 def check_length(origin: str, name: str, text: str) -> None:
@@ -191,6 +229,8 @@ def _is_scalar(value: Any) -> bool:
 def cell_text(origin: str, name: str, value: Any) -> str:
     """Spaces stay, since in code they have a meaning."""
     match value:
+        case LocalNumber():
+            return value
         case [{"role": "user", "content": str(only)}] | [only] if _is_scalar(only):
             return cell_text(origin, name, only)
         case list() | dict() | bytes():

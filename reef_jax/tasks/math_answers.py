@@ -16,7 +16,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
+from reef_jax.core.errors import UserError
 from reef_jax.core.reply_format import REASONING_END, REASONING_START
+from reef_jax.tasks.decimal_marks import LocalNumber
 
 MAX_DIGITS = 200
 MAX_EXPONENT = 200
@@ -209,13 +211,22 @@ def extract_answer(response: str) -> Number | None:
 
 
 def marked_gold(gold: str) -> str:
-    """What a worked solution marks as its result, by `####` or a box. Otherwise all of it."""
+    """What a worked solution marks as its result, by `####` or a box. Otherwise all of it.
+
+    A table's cell is given with a decimal point, and is refused if its marks are ambiguous.
+    """
+    if isinstance(gold, LocalNumber):
+        if gold.doubt:
+            raise UserError(gold.doubt)
+        gold = gold.in_english
     result = gold.rpartition("####")[2]
     return [result, *(box.content for box in boxes(result))][-1].strip()
 
 
 def read_gold(gold: str) -> Number | None:
     """A number with an optional unit, or a worked solution that marks one. Prose gives None."""
+    if isinstance(gold, LocalNumber) and gold.doubt:
+        return None
     if len(gold := marked_gold(gold)) > LONGEST_GOLD:
         return None
     reading = _Reading(re.sub(r"(?<=\d) (?=\d{3}\b)", ",", gold))
@@ -224,6 +235,11 @@ def read_gold(gold: str) -> Number | None:
     start, end, number = reading.mentions[0]
     is_bare = _LEAD_IN.fullmatch(reading.text[:start]) and _GOLD_UNIT.fullmatch(reading.text[end:])
     return number if is_bare else None
+
+
+def is_number(gold: str) -> bool:
+    """Whether `read_gold` reads it. An ambiguous cell is refused with both of its readings."""
+    return read_gold(marked_gold(gold)) is not None
 
 
 def mentions_number(response: str, gold: Number) -> bool:

@@ -90,7 +90,7 @@ class Source:
 
     def table_rows(self) -> list[Row]:
         """The rows of a source that is one CSV or TSV file."""
-        return read_table(self.name, self.columns, self.encoding)
+        return read_table(self.name, read_text(self.name, self.encoding), self.columns)
 
 
 def read_tasks(source: Source, limit: int = 0) -> list[Task]:

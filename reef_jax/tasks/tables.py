@@ -1,54 +1,85 @@
-"""Reads CSV and TSV files as spreadsheets save them."""
+"""Reads CSV and TSV files as spreadsheets save them. A cell is the text that was written."""
 
 import csv
 import io
 import itertools
-import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from reef_jax.core.errors import UserError
-from reef_jax.core.text_files import read_text
 from reef_jax.tasks.cells import plain_name
-from reef_jax.tasks.columns import LONGEST_CELL, Columns, Row
-
-logger = logging.getLogger(__name__)
+from reef_jax.tasks.columns import LONGEST_CELL, WORKED_SOLUTION, Columns, Row
+from reef_jax.tasks.decimal_marks import noting_decimal_marks
 
 DELIMITERS = ",;\t|"
-TITLE_LINES, LONGEST_HEADER = 50, 100_000
+TITLE_LINES = 50
+LONGEST_HEADER = 100_000  # Characters.
 SUMMARY_ROWS = ("total", "totals", "grand_total", "subtotal")
+FENCED = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)  # As copied from Markdown.
 
-EITHER_WAY = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
-DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([. \u00a0\u202f]\d{3})+),\d+|-?\d{1,3}(\.\d{3}){2,}")
-DECIMAL_POINT = re.compile(r"-?(\d*|\d{1,3}(,\d{3})+)\.\d+|-?\d{1,3}(,\d{3}){2,}")
+Record = tuple[str, list[str]]  # Where it was read, and its cells.
 
 
-def read_table(path: str, columns: Columns, encoding: str) -> list[Row]:
-    lines = list(io.StringIO(read_text(path, encoding)))
-    start, delimiter = _find_header(path, lines, columns)
-    records = _records(path, lines, start, delimiter)
-    _, header = next(records)
-    for name in header:
-        if header.count(name) > 1 and plain_name(name):
-            raise UserError(f"{path}, line {start + 1}: two columns are named {name}. Rename one.")
-    named = max(at + 1 for at, name in enumerate(header) if name)
-    rows: list[tuple[str, dict[str, Any]]] = []
-    for origin, cells in records:
-        is_comment = len(cells) == 1 < len(header) and cells[0].startswith(("#", "```"))
-        if cells == header or is_comment:  # Joined files repeat their header.
-            continue
-        if any(cells[named:]):
-            raise UserError(
-                f"{origin}: {len(cells)} cells under {named} column names. Put quotes around any "
-                f"cell that holds a {delimiter!r}."
-            )
-        if plain_name(cells[0][:80] if cells else "") in SUMMARY_ROWS:
-            raise UserError(f"{origin}: the {cells[0]} row is not a task. Remove it.")
-        rows.append((origin, {n: cell for n, cell in zip(header, cells, strict=False) if n}))
-    for name in header:
-        if plain_name(name) in columns.answer_names:
-            _settle_decimal_marks(rows, name, is_european=delimiter == ";")
+class Table:
+    """A table's text, divided into its title, its header and the records below."""
+
+    def __init__(self, path: str, text: str, columns: Columns) -> None:
+        lines = list(io.StringIO(text))
+        start, self.delimiter = _find_header(path, lines, columns)
+        self._path = path
+        self._title = lines[:start]
+        self.records = _records(path, lines, start, self.delimiter)
+        origin, self.header = next(self.records)
+        for name in self.header:
+            if self.header.count(name) > 1 and plain_name(name):
+                raise UserError(f"{origin}: two columns are named {name}. Rename one.")
+
+    def check_title(self) -> None:
+        """Refuses a line above the header that is as full as the header, since it may be a task."""
+        width = sum(map(bool, self.header))
+        for number, line in enumerate(self._title, start=1):
+            cells = next(csv.reader([line[:LONGEST_HEADER]], delimiter=self.delimiter))
+            if sum(bool(cell.strip()) for cell in cells) >= width:
+                raise UserError(
+                    f"{self._path}, line {number}: this could be a task or a title, since it is "
+                    f"above the header (line {len(self._title) + 1}) and has as many cells. Put "
+                    "the header first, or remove the title."
+                )
+
+    def rows(self, records: Iterable[Record]) -> list[tuple[str, dict[str, Any]]]:
+        """These records' cells under the header's names."""
+        named = max(at + 1 for at, name in enumerate(self.header) if name)
+        rows = []
+        for origin, cells in records:
+            if cells == self.header:  # Joined files repeat their header.
+                continue
+            if any(cells[named:]):
+                raise UserError(
+                    f"{origin}: {len(cells)} cells under {named} column names. Put quotes around "
+                    f"any cell that holds a {self.delimiter!r}."
+                )
+            if plain_name(cells[0][:80] if cells else "") in SUMMARY_ROWS:
+                raise UserError(f"{origin}: the {cells[0]} row is not a task. Remove it.")
+            pairs = zip(self.header, cells, strict=False)
+            rows.append((origin, {name: cell for name, cell in pairs if name}))
+        return rows
+
+
+def read_table(path: str, text: str, columns: Columns) -> list[Row]:
+    """The rows of the file at `path`, which holds `text`."""
+    if fenced := FENCED.fullmatch(text):
+        text = fenced[1] + fenced[2]
+    table = Table(path, text, columns)
+    table.check_title()
+    rows = table.rows(table.records)
+    for name in table.header:
+        if plain_name(name) in (*columns.answer_names, WORKED_SOLUTION):
+            filled = [(origin, row) for origin, row in rows if name in row]
+            cells = [(origin, row[name]) for origin, row in filled]
+            noted = noting_decimal_marks(cells, has_semicolons=table.delimiter == ";")
+            for (_, row), cell in zip(filled, noted, strict=True):
+                row[name] = cell
     return list(rows)
 
 
@@ -71,9 +102,7 @@ def _find_header(path: str, lines: list[str], columns: Columns) -> tuple[int, st
     return best
 
 
-def _records(
-    path: str, lines: list[str], start: int, delimiter: str
-) -> Iterator[tuple[str, list[str]]]:
+def _records(path: str, lines: list[str], start: int, delimiter: str) -> Iterator[Record]:
     csv.field_size_limit(LONGEST_CELL)
     # The strict reader would refuse the spaces that people leave after a closing quote.
     padding = re.compile(rf'"(?<=[^"]") +(?={re.escape(delimiter)}|$)')
@@ -98,12 +127,12 @@ def _records(
 
 def _is_a_row_a_line(lines: list[str]) -> bool:
     """Most TSV writers quote nothing, so there a quote must not join two full rows."""
-    tabs = {line.count("\t") for line in lines if line.strip() and not _is_comment(line)}
+    tabs = {line.count("\t") for line in lines if line.strip() and not _is_heading(line)}
     return len(tabs) == 1 and tabs != {0}
 
 
-def _is_comment(line: str) -> bool:
-    """Such a line may also end a quoted cell, and then it has a quote."""
+def _is_heading(line: str) -> bool:
+    """Whether a line is a lone heading or fence, whose lack of tabs says nothing about quotes."""
     return line.startswith(("#", "```")) and "\t" not in line and '"' not in line
 
 
@@ -113,35 +142,3 @@ def _unquoted(cell: str) -> str:
     if is_quoted and '"' not in cell[1:-1].replace('""', ""):
         return cell[1:-1].replace('""', '"').strip()
     return cell
-
-
-def _settle_decimal_marks(
-    rows: list[tuple[str, dict[str, Any]]], name: str, *, is_european: bool
-) -> None:
-    """Rewrites decimal commas. The column's clear cases decide what 1,250 and 1.250 mean.
-
-    Without semicolons between the cells, 1,2 may be a list, and so it decides nothing.
-    """
-    values = [(origin, row, row[name]) for origin, row in rows if 0 < len(row.get(name, "")) < 400]
-    clear = [value for _, _, value in values if not EITHER_WAY.fullmatch(value)]
-    commas, points = (any(map(p.fullmatch, clear)) for p in (DECIMAL_COMMA, DECIMAL_POINT))
-    if not is_european and (points or not commas):
-        return
-    rewritten = []
-    for origin, row, value in values:
-        is_unclear = EITHER_WAY.fullmatch(value)
-        if is_unclear and (commas == points or not is_european):
-            digits = re.sub("[.,]", "", value)
-            raise UserError(
-                f"{origin}: the answer {value} could be {digits} or a decimal. Write it as "
-                f"{digits}, or as {value.replace(',', '.')}0."
-            )
-        if commas if is_unclear else DECIMAL_COMMA.fullmatch(value):
-            row[name] = re.sub(r"[.\s]", "", value).replace(",", ".")
-            rewritten.append((origin, value, row[name]))
-    if rewritten and not is_european:
-        logger.warning(
-            "%s: the answer %s is read as %s, and others like it. In a list, put a space after "
-            "each comma.",
-            *rewritten[0],
-        )
