@@ -29,19 +29,19 @@ class Labelled(NamedTuple):
     labels: Sequence[bool]
 
 
-def load_labelled(name: str, held_out: int) -> tuple[list[Labelled], list[Labelled]]:
-    """For training, and for measuring. They share no question."""
+def load_labelled(
+    name: str, held_out: int, encoding: str = ""
+) -> tuple[list[Labelled], list[Labelled]]:
+    """The solutions for training, and those for measuring. They share no prompt."""
     if name in generated.DIFFICULTIES:
         return planted(name, "train", 4096), planted(name, "eval", held_out)
-    tasks = read_tasks(Source(name))
-    labelled, measured = (
-        list(map(_read, tasks)),
-        {t.question for t in set_aside(tasks, held_out)[1]},
-    )
-    train = [each for each in labelled if each.task.question not in measured]
+    tasks = read_tasks(Source(name, encoding=encoding))
+    labelled = list(map(_read, tasks))
+    trained = set(map(id, set_aside(tasks, held_out).train))
+    train = [each for each in labelled if id(each.task) in trained]
     if not train:
         raise UserError(f"prm.data={name} needs solutions to at least two different questions.")
-    return train, [each for each in labelled if each.task.question in measured]
+    return train, [each for each in labelled if id(each.task) not in trained]
 
 
 def _read(task: Task) -> Labelled:

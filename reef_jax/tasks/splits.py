@@ -1,50 +1,102 @@
 """A config's training tasks, and held-out tasks that are never among them."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Task
+from reef_jax.tasks import earlier_rules
 from reef_jax.tasks.columns import NESTED_ANSWER, Columns
+from reef_jax.tasks.decimal_marks import LocalNumber
 from reef_jax.tasks.sources import Source, read_tasks
+from reef_jax.tasks.task_keys import TaskKey, key_for, other_columns, related_groups
 
 logger = logging.getLogger(__name__)
 
-
-TaskKey = Callable[[Task], bytes]  # Equal for tasks that may not be on two sides of a split.
+MOST_NAMED = 50  # Of the rows that one message is about.
 
 
 class Splits(NamedTuple):
+    """The tasks of a run, by what they are used for."""
+
     train: list[Task]
     held_out: list[Task]  # The first set of `data.eval`.
     other_sets: dict[str, list[Task]] = {}  # Those after it, by label.
     key: TaskKey | None = None
+    left_out: Sequence[Task] = ()  # Rows in no set, since a held-out task stands for them.
 
 
-def _by_question(task: Task) -> bytes:
-    return task.identity
+def load_splits(data: ConfigDict, *, has_env: bool = False) -> Splits:
+    """A new run's tasks. They do not depend on its seed, so all runs are scored on the same."""
+    splits = _todays_rules(data, has_env).splits()
+    _name_left_out(splits.left_out)
+    return splits
 
 
-def _by_state(task: Task) -> bytes:
-    """Copies of a task often differ in an id, so other columns count only if it has no answer."""
-    own = {name: task.columns.get(name) for name in ("files", "checker")}
-    state = [task.history, own, task.answer.strip() or _other_columns(task)]
-    text = json.dumps(state, sort_keys=True, default=str)
-    return hashlib.sha256(task.identity + text.encode()).digest()
+def load_held_out(data: ConfigDict, *, has_env: bool = False) -> list[Task]:
+    """The first set of `data.eval`."""
+    chosen = _todays_rules(data, has_env).held_out(eval_names(data)[0])
+    _name_left_out(chosen.left_out)
+    return chosen.held_out
 
 
-def _key_for(tasks: Sequence[Task]) -> TaskKey:
-    """The question, unless the tasks differ mostly in what the model is not shown."""
-    questions = len(set(map(_by_question, tasks)))
-    is_hidden = 2 * questions <= len(tasks) and 2 * questions <= len(set(map(_by_state, tasks)))
-    return _by_state if is_hidden else _by_question
+def load_other_sets(data: ConfigDict, *, has_env: bool = False) -> dict[str, list[Task]]:
+    """The sets after the first in `data.eval`, by label."""
+    chosen = _todays_rules(data, has_env).other_sets()
+    _name_left_out([task for each in chosen.values() for task in each.left_out])
+    return {label: each.held_out for label, each in chosen.items()}
+
+
+def set_aside(tasks: Sequence[Task], most: int, key: TaskKey | None = None) -> Splits:
+    """Holds out up to half of the distinct tasks, chosen by hash, and `most` at the most."""
+    key = key or key_for(tasks)
+    keys = list(map(key, tasks))
+    distinct = dict(zip(keys, tasks, strict=True))
+    room = min(most, max(1, len(distinct) // 2))
+    groups = related_groups(tasks, key)
+    chosen: list[bytes] = []
+    for group in groups:
+        if len(chosen) + len(group) <= room:
+            chosen += group
+    if room and groups and not chosen:  # No group fits, so a part of one stands for all of it.
+        chosen = min(groups, key=len)
+    taken = set(chosen)
+    held_out = [distinct[each] for each in chosen[:room]]
+    train = [task for task, own in zip(tasks, keys, strict=True) if own not in taken]
+    return Splits(train, held_out, {}, key, _without(tasks, [*train, *held_out]))
+
+
+def _without(tasks: Sequence[Task], others: Sequence[Task]) -> list[Task]:
+    """The tasks that are not these very objects. Two rows may be equal and still be two."""
+    known = set(map(id, others))
+    return [task for task in tasks if id(task) not in known]
+
+
+def _name_left_out(tasks: Sequence[Task]) -> None:
+    if not tasks:
+        return
+    places: dict[str, list[str]] = {}
+    for task in tasks[:MOST_NAMED]:
+        source, _, number = task.origin.rpartition(" ")
+        places.setdefault(source, []).append(number)
+    names = "; ".join(f"{source} {', '.join(numbers)}" for source, numbers in places.items())
+    more = f" and {len(tasks) - MOST_NAMED} more" if len(tasks) > MOST_NAMED else ""
+    logger.warning(
+        "%d rows are neither trained on nor scored, since each repeats, begins or continues the "
+        "prompt of a held-out task: %s%s.",
+        len(tasks),
+        names,
+        more,
+    )
 
 
 def eval_names(data: ConfigDict) -> list[str]:
@@ -61,81 +113,107 @@ def set_label(name: str) -> str:
     return Source(name).path.name.partition(".")[0] if Source(name).is_file else name
 
 
-def load_other_sets(data: ConfigDict) -> dict[str, list[Task]]:
-    """Those after the first in `data.eval`, by label."""
-    names = eval_names(data)[1:] if data.eval_size else []
-    return {set_label(name): _held_out(data, name) for name in names}
+def source_of(data: ConfigDict, name: str, split: str) -> Source:
+    """The source `name`, to be read with the subset, the columns and the encoding of `data`."""
+    columns = Columns(data.question_column, data.answer_column)
+    return Source(name, split, data.subset, columns, data.encoding)
 
 
-def load_held_out(data: ConfigDict) -> list[Task]:
-    """The first set of `data.eval`."""
-    return _held_out(data, eval_names(data)[0])
+@dataclass(frozen=True)
+class _Rules:
+    """One release's way to read and to split the tasks that `data` names."""
+
+    data: ConfigDict
+    eval_size: int
+    read: Callable[[Source, int], list[Task]]
+    key_for: Callable[[Sequence[Task]], TaskKey]
+    # The key under which a held-out set's repeats count once. With None, they all count.
+    repeats_key_for: Callable[[Sequence[Task]], TaskKey] | None
+
+    def splits(self) -> Splits:
+        data = self.data
+        rows = self.read(source_of(data, data.train, data.train_split), data.train_size)
+        first = self.held_out(eval_names(data)[0]) if self.eval_size else Splits([], [])
+        others = self.other_sets()
+        sets = [first, *others.values()]
+        unshown = [task for each in sets for task in each.held_out]
+        key = self.key_for([*rows, *unshown])
+        train = _unrelated(rows, unshown, key)
+        if not train:
+            raise UserError(
+                f"{data.train} does not have enough distinct prompts to keep some for evaluation "
+                "and train on the rest. Give data.eval other tasks, or set data.eval_size=0. What "
+                "the model is not shown tells tasks apart only under an env, a checker or files."
+            )
+        # A source may have been read twice, so a row is known by its place and its content.
+        unused = [*_without(rows, train), *(task for each in sets for task in each.left_out)]
+        used = {(task.origin, task) for task in (*train, *unshown)}
+        left_out = {(t.origin, t): t for t in unused if (t.origin, t) not in used}
+        other_sets = {label: each.held_out for label, each in others.items()}
+        return Splits(train, first.held_out, other_sets, key, list(left_out.values()))
+
+    def other_sets(self) -> dict[str, Splits]:
+        names = eval_names(self.data)[1:] if self.eval_size else []
+        return {set_label(name): self.held_out(name) for name in names}
+
+    def held_out(self, name: str) -> Splits:
+        """What one set of `data.eval` holds out, and which of its rows are left out."""
+        source = source_of(self.data, name, self.data.eval_split)
+        if _is_the_training_file(self.data, name):
+            tasks = self.read(source, 0)
+            return set_aside(tasks, self.eval_size, self.key_for(tasks))
+        tasks = self.read(source, self.eval_size if source.is_generated else 0)
+        if not self.repeats_key_for:
+            return Splits([], tasks[: self.eval_size or None])
+        # A task that counted twice would make the interval too narrow.
+        keys = list(map(self.repeats_key_for(tasks), tasks))
+        first: dict[bytes, Task] = {}
+        for own, task in zip(keys, tasks, strict=True):
+            first.setdefault(own, task)
+        held_out = list(first.values())[: self.eval_size or None]
+        taken = set(list(first)[: len(held_out)])
+        same = [task for own, task in zip(keys, tasks, strict=True) if own in taken]
+        return Splits([], held_out, left_out=_without(same, held_out))
 
 
-def _held_out(
-    data: ConfigDict, name: str, recorded: str = "", key: TaskKey | None = None
-) -> list[Task]:
-    """They do not depend on the run's seed, so every run is scored on the same tasks.
-
-    `recorded` is the fingerprint of those that a run began with. If they hold repeats, as those of
-    an early release may, the run keeps them, since its first score is theirs.
-    """
-    train = _source(data, data.train, data.train_split)
-    source = _source(data, name, data.eval_split)
-    if source.has_one_split and train.has_one_split and source.is_same(train):
-        return set_aside(read_tasks(source), data.eval_size, key).held_out
-    found = read_tasks(source, data.eval_size if source.is_generated else 0)
-    listed, distinct = (tasks[: data.eval_size or None] for tasks in (found, _distinct(found)))
-    if listed == distinct:
-        return distinct
-    if recorded == fingerprint(listed):
-        logger.warning("This run's held-out tasks repeat, so its intervals are too narrow.")
-        return listed
-    logger.warning(
-        "%s repeats tasks. Each counts once; eval.samples gives it more replies.", source.name
-    )
-    return distinct
+def _is_the_training_file(data: ConfigDict, name: str) -> bool:
+    """Whether this set of `data.eval` must be taken out of `data.train`, which has no splits."""
+    train = Source(data.train)
+    source = Source(name)
+    return source.has_one_split and train.has_one_split and source.is_same(train)
 
 
-def _distinct(tasks: Sequence[Task]) -> list[Task]:
-    first: dict[bytes, Task] = {}
-    for task in tasks:
-        first.setdefault(_by_state(task), task)
-    return list(first.values())
+def _unrelated(tasks: Sequence[Task], held_out: Sequence[Task], key: TaskKey) -> list[Task]:
+    """The tasks that neither repeat, begin nor continue a held-out one."""
+    whole = set(map(key, held_out))
+    begun = whole.union(*map(key.prefixes, held_out))
+    return [t for t in tasks if key(t) not in begun and whole.isdisjoint(key.prefixes(t))]
 
 
-def set_aside(tasks: Sequence[Task], most: int, key: TaskKey | None = None) -> Splits:
-    """Holds out up to half of the distinct tasks, chosen by hash."""
-    key = key or _key_for(tasks)
-    distinct = {key(task): task for task in tasks}
-    chosen = sorted(distinct)[: min(most, max(1, len(distinct) // 2))]
-    taken = set(chosen)
-    return Splits([t for t in tasks if key(t) not in taken], [distinct[each] for each in chosen])
+def _todays_rules(data: ConfigDict, has_env: bool) -> _Rules:
+    keyed = functools.partial(key_for, has_env=has_env)
+    return _Rules(data, data.eval_size, read_tasks, keyed, keyed)
 
 
-def load_splits(
-    data: ConfigDict, recorded: str = "", key: TaskKey | None = None, *, has_env: bool = False
-) -> Splits:
-    train = read_tasks(_source(data, data.train, data.train_split), data.train_size)
-    held_out = _held_out(data, eval_names(data)[0], recorded, key) if data.eval_size else []
-    other_sets = load_other_sets(data)
-    unshown = [task for tasks in (held_out, *other_sets.values()) for task in tasks]
-    key = key or _key_for([*train, *unshown])
-    taken = set(map(key, unshown))
-    unseen = [task for task in train if key(task) not in taken]
-    if not unseen:
-        raise UserError(
-            f"{data.train} does not have enough distinct questions to keep some for evaluation and "
-            "train on the rest. Give data.eval other tasks, or set data.eval_size=0."
-        )
-    if len(unseen) < len(train):
-        logger.info(
-            "%d of the %d tasks in %s are held out, and will not be trained on.",
-            len(train) - len(unseen),
-            len(train),
-            data.train,
-        )
-    return Splits(unseen, held_out, other_sets, key)
+def _every_releases_rules(data: ConfigDict, has_env: bool) -> list[_Rules]:
+    """Today's, then those of a4bb69d and of 4107e5e."""
+    return [
+        _todays_rules(data, has_env),
+        _Rules(
+            data,
+            data.eval_size,
+            read=earlier_rules.read_as_a4bb69d,
+            key_for=earlier_rules.key_of_a4bb69d,
+            repeats_key_for=lambda tasks: earlier_rules.ByState(),
+        ),
+        _Rules(
+            data,
+            data.eval_size,
+            read=earlier_rules.read_as_4107e5e,
+            key_for=lambda tasks: earlier_rules.ByQuestion(),
+            repeats_key_for=None,
+        ),
+    ]
 
 
 def _inputs(splits: Splits) -> dict[str, str]:
@@ -151,31 +229,70 @@ def splits_of_run(
     *,
     has_env: bool = False,
 ) -> tuple[Splits, dict[str, str]]:
-    """With their fingerprints. A run that an early release split by question stays split so."""
-    splits = load_splits(data, first := recorded.get("data.eval", ""))
-    if first and splits.key is _by_state and not inputs_of(splits).items() <= recorded.items():
+    """A run's tasks and their fingerprints, by the rules that give the `recorded` fingerprints.
+
+    If none do, today's are used, and the caller finds that the fingerprints differ.
+    """
+    for rules in _every_releases_rules(data, has_env) if "data.eval" in recorded else ():
         with contextlib.suppress(UserError):
-            splits = load_splits(data, first, _by_question)
+            splits = rules.splits()
+            if (inputs := inputs_of(splits)).items() <= recorded.items():
+                _name_left_out(splits.left_out)
+                _warn_of_earlier_rules(splits.train)
+                return splits, inputs
+    splits = load_splits(data, has_env=has_env)
     return splits, inputs_of(splits)
 
 
-def _source(data: ConfigDict, name: str, split: str) -> Source:
-    columns = Columns(data.question_column, data.answer_column)
-    return Source(name, split, data.subset, columns, data.encoding)
+def held_out_of_run(
+    data: ConfigDict, recorded: Mapping[str, str], *, has_env: bool = False
+) -> tuple[list[Task], dict[str, list[Task]]]:
+    """The first set of `data.eval` and the others by label, to score what a run has trained.
+
+    Of the training file, only what the run itself held out may be scored, since it trained on the
+    rest. So there a larger `data.eval_size` gives no more tasks.
+    """
+    name = eval_names(data)[0]
+    own = recorded.get("data.eval", "")
+    is_training_file = _is_the_training_file(data, name)
+    for rules in _every_releases_rules(data, has_env) if own else ():
+        size = int(own.partition(" ")[0]) if is_training_file else data.eval_size
+        with contextlib.suppress(UserError):
+            tasks = replace(rules, eval_size=size).held_out(name).held_out
+            if tasks and fingerprint(tasks) == own:
+                _warn_of_earlier_rules(tasks)
+                others = {label: each.held_out for label, each in rules.other_sets().items()}
+                return tasks[: data.eval_size], others
+    tasks = load_held_out(data, has_env=has_env)
+    if own and is_training_file:
+        raise UserError(
+            f"{name} does not give the tasks that this run held out ({own}), so those that it "
+            "gives may have been trained on. Restore the file, or name another in data.eval."
+        )
+    return tasks, load_other_sets(data, has_env=has_env)
 
 
-def _other_columns(task: Task) -> dict[str, Any]:
-    return {name: value for name, value in task.columns.items() if name not in task.read_from}
+def _warn_of_earlier_rules(tasks: Sequence[Task]) -> None:
+    if isinstance(tasks[0], earlier_rules.EarlierTask):
+        logger.warning(
+            "An earlier release began this run, and it keeps that release's tasks and split. "
+            "Today's differ: that one could misread cells, and hold out prompts that it trained "
+            "on. Start a new run for held-out figures that can be trusted."
+        )
 
 
 def fingerprint(tasks: Sequence[Task]) -> str:
-    """Stored runs hold this, so what it takes of a task is a part of format version 1.
+    """A count and a hash of tasks. Stored runs hold it, so it is a part of format version 1.
 
-    It leaves out what the other columns repeat: a nested answer, and the working before `####`.
+    It leaves out a nested answer, which the other columns repeat.
     """
     digest = hashlib.sha256()
     for task in tasks:
-        answer = "" if NESTED_ANSWER in task.read_from else task.answer.rpartition("####")[2]
-        row = [task.question.strip(), answer.strip(), _other_columns(task), *task.history]
+        answer = "" if NESTED_ANSWER in task.read_from else task.answer
+        if isinstance(task, earlier_rules.EarlierTask):
+            answer = answer.rpartition("####")[2]
+        row = [task.question.strip(), answer.strip(), other_columns(task), *task.history]
+        if isinstance(task.answer, LocalNumber):
+            row.append(task.answer.in_english)
         digest.update(json.dumps(row, sort_keys=True, default=str).encode())
     return f"{len(tasks)} tasks, sha256 {digest.hexdigest()[:16]}"

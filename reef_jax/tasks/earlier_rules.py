@@ -1,0 +1,131 @@
+"""A migration: how the releases 4107e5e and a4bb69d read tasks and told them apart.
+
+These rules guess, so they serve only a run whose stored fingerprints they reproduce.
+"""
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from reef_jax.core.errors import UserError
+from reef_jax.core.records import Task
+from reef_jax.core.text_files import read_text
+from reef_jax.tasks import decimal_marks
+from reef_jax.tasks.cells import plain_name
+from reef_jax.tasks.columns import Columns, Row, with_solution
+from reef_jax.tasks.sources import Source, read_tasks
+from reef_jax.tasks.tables import Table
+from reef_jax.tasks.task_keys import TaskKey, other_columns
+
+DETECTED_ENCODINGS = ("utf-8", "cp1252", "utf-16le", "utf-16be")
+MARKED_RESULT = re.compile(r"####\s*([-$]{0,2}\.?\d[\d,./]*%?)\s*")
+
+
+class EarlierTask(Task):
+    """A task whose fingerprint takes only what follows the last `####` of its answer."""
+
+
+def read_as_a4bb69d(source: Source, limit: int) -> list[Task]:
+    """The tasks that a4bb69d found in a source."""
+    return _read(source, _Columns, limit)
+
+
+def read_as_4107e5e(source: Source, limit: int) -> list[Task]:
+    """The tasks that 4107e5e found in a source."""
+    return _read(source, _ColumnsWithoutBody, limit)
+
+
+def _read(source: Source, kind: type[Columns], limit: int) -> list[Task]:
+    columns = kind(source.columns.question, source.columns.answer)
+    earlier = _Source(source.name, source.split, source.subset, columns, source.encoding)
+    return [EarlierTask(**vars(task)) for task in read_tasks(earlier, limit)]
+
+
+class _Columns(Columns):
+    """Any `body` opened the question, no context was refused, and each answer was cut alone."""
+
+    def _body_opens_question(self, cells: Mapping[str, Any]) -> bool:
+        return True
+
+    def _settled(self, tasks: list[Task]) -> list[Task]:
+        return [_cut(task) if "####" in task.answer else task for task in tasks]
+
+
+class _ColumnsWithoutBody(_Columns):
+    """No `body` opened the question."""
+
+    def _body_opens_question(self, cells: Mapping[str, Any]) -> bool:
+        return False
+
+
+def _cut(task: Task) -> Task:
+    marked = MARKED_RESULT.fullmatch(task.answer, task.answer.rindex("####"))
+    return replace(with_solution(task), answer=marked[1] if marked else task.answer)
+
+
+class _Source(Source):
+    """Encodings were detected, titles and `#` rows were dropped, and commas became points."""
+
+    def file_rows(self) -> Iterable[Row]:
+        for encoding in filter(None, (self.encoding, *DETECTED_ENCODINGS)):
+            with contextlib.suppress(UserError):
+                return Source.file_rows(replace(self, encoding=encoding))
+        return super().file_rows()
+
+    def table_rows(self) -> list[Row]:
+        table = Table(self.name, read_text(self.name, self.encoding), self.columns)
+
+        def is_comment(cells: list[str]) -> bool:
+            return len(cells) == 1 < len(table.header) and cells[0].startswith(("#", "```"))
+
+        rows = table.rows(record for record in table.records if not is_comment(record[1]))
+        for name in table.header:
+            if plain_name(name) in self.columns.answer_names:
+                _rewrite_commas([row for _, row in rows], name, table.delimiter == ";")
+        return list(rows)
+
+
+def _rewrite_commas(rows: Sequence[dict[str, Any]], name: str, has_semicolons: bool) -> None:
+    rows = [row for row in rows if 0 < len(row.get(name, "")) < 400]
+    clear = [row[name] for row in rows if not decimal_marks.EITHER_WAY.fullmatch(row[name])]
+    has_commas = any(map(decimal_marks.DECIMAL_COMMA.fullmatch, clear))
+    has_points = any(map(decimal_marks.DECIMAL_POINT.fullmatch, clear))
+    if not has_commas or (has_points and not has_semicolons):
+        return
+    for row in rows:
+        patterns = (decimal_marks.EITHER_WAY, decimal_marks.DECIMAL_COMMA)
+        if any(pattern.fullmatch(row[name]) for pattern in patterns):
+            row[name] = decimal_marks.with_decimal_point(row[name])
+
+
+@dataclass(frozen=True)
+class ByQuestion(TaskKey):
+    """Only the last message counted."""
+
+    def __call__(self, task: Task) -> bytes:
+        return task.identity
+
+    def prefixes(self, task: Task) -> list[bytes]:
+        return []
+
+
+@dataclass(frozen=True)
+class ByState(ByQuestion):
+    """The answer counted too, or else every other column."""
+
+    def __call__(self, task: Task) -> bytes:
+        own = {name: task.columns.get(name) for name in ("files", "checker")}
+        state = [task.history, own, task.answer.strip() or other_columns(task)]
+        text = json.dumps(state, sort_keys=True, default=str)
+        return hashlib.sha256(task.identity + text.encode()).digest()
+
+
+def key_of_a4bb69d(tasks: Sequence[Task]) -> TaskKey:
+    """The question, unless there are at least twice as many states as questions."""
+    questions = len(set(map(ByQuestion(), tasks)))
+    states = len(set(map(ByState(), tasks)))
+    return ByState() if 2 * questions <= states else ByQuestion()
