@@ -144,3 +144,17 @@ def test_a_second_stage_starts_from_a_run_or_its_adapter(form, folder, tmp_path,
     config.steps = 2
     assert reef_jax.run(config, tmp_path / "second")["steps"] == 2
     assert cli("export", tmp_path / "second", tmp_path / "merged").code == 0
+
+
+def test_the_held_out_loss_counts_no_turn_that_is_trained_on(folder, tmp_path):
+    opening = [user("Hi"), assistant("Hello there")]
+    trained = [{"messages": [*opening, user("a"), assistant("Yes")]}]
+    ending = [user("b"), assistant("No")]
+    whole_chat = {"messages": [*opening, *ending]}
+    last_turn = {"prompt": [*opening, ending[0]], "completion": ending[1:]}
+
+    def first_loss(row, name):
+        config = config_of("sft", folder, trained, {"data.eval": [row], "steps": 1})
+        return reef_jax.run(config, tmp_path / name)["measured"]["eval/loss"]["before"]
+
+    assert first_loss(whole_chat, "whole") == pytest.approx(first_loss(last_turn, "last"))

@@ -1,8 +1,9 @@
 """Reads the cells that hold messages, and the replies that a row gives to be learned."""
 
+import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 from reef_jax.core.errors import UserError
@@ -76,6 +77,22 @@ class Target(NamedTuple):
 
     messages: list[Message]
     given: int
+
+    def learned_turns(self) -> dict[bytes, int]:
+        """The position of each turn that is learned, by a hash of it and of all before it."""
+        digest = hashlib.sha256()
+        turns = {}
+        for at, message in enumerate(self.messages):
+            digest.update(json.dumps(message, sort_keys=True).encode())
+            if message["role"] == "assistant" and at >= self.given:
+                turns[digest.digest()] = at
+        return turns
+
+    def after(self, known_turns: Set[bytes]) -> "Target":
+        """The target with those of its earlier turns that are among `known_turns` as context."""
+        *earlier, _ = self.learned_turns().items()
+        known = (at + 1 for turn, at in earlier if turn in known_turns)
+        return Target(self.messages, max(known, default=self.given))
 
 
 def demonstration(task: Task) -> Target:

@@ -27,6 +27,7 @@ from reef_jax.core.records import (
 from reef_jax.core.reply_format import as_plain_chat, with_calls_as_text
 from reef_jax.recipes.base import Batch, WeightRecipe, refuse
 from reef_jax.tasks.conversations import Target, demonstration, preference
+from reef_jax.tasks.earlier_rules import EarlierTask
 
 if TYPE_CHECKING:
     from reef_jax.loop.parts import Parts
@@ -81,6 +82,15 @@ class Sft(WeightRecipe):
         self._tasks = self._fitting(parts.splits.train)
         # With a reward, the held-out rows are tasks to be answered, and need no target.
         self._held_out = [] if self.config.reward else self._fitting(parts.splits.held_out)
+        # Chats that branch share their first turns, which the held-out loss must not count. A run
+        # of an earlier release counted them at step 0, so it goes on counting them.
+        self._trained_turns = {
+            turn
+            for task in self._tasks
+            if task.history and not isinstance(task, EarlierTask)
+            for target in self.targets(task)
+            for turn in target.learned_turns()
+        }
 
     def targets(self, task: Task) -> Sequence[Target]:
         return [demonstration(task)]
@@ -102,7 +112,12 @@ class Sft(WeightRecipe):
         return np.ones(len(replies)), {}
 
     def measure(self, weights: Weights) -> Metrics:
-        if not (replies := self._replies(self._held_out)):
+        replies = [
+            self._encoded(task, target.after(self._trained_turns))
+            for task in self._held_out
+            for target in self.targets(task)
+        ]
+        if not replies:
             return {}
         return {f"eval/{name}": value for name, value in self.judge(weights, replies).items()}
 
