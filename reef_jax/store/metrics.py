@@ -41,7 +41,11 @@ class Board:
             self._add(resume_after + 1 if resume_after else 0, session_log=start)
 
     def draw(self, step: int, metrics: Mapping[str, float]) -> None:
-        values = [summary_pb2.Summary.Value(tag=k, simple_value=v) for k, v in metrics.items()]
+        values = [
+            summary_pb2.Summary.Value(tag=name, simple_value=value)
+            for name, value in metrics.items()
+            if null_for_non_finite(value) is not None
+        ]
         self._add(step, summary=summary_pb2.Summary(value=values))
 
     def show_text(self, step: int, tag: str, text: str) -> None:
