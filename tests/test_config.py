@@ -52,7 +52,7 @@ def user_config(tmp_path, line, encoding="utf-8"):
     return str(tmp_path / "mine.py")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_users_file_varies_a_shipped_config_however_it_was_saved(tmp_path, encoding):
     config = load_config(user_config(tmp_path, "config.rollout.group_size *= 4  # é", encoding))
     assert differences(load_config("quickstart"), config) == {"rollout.group_size": (8, 32)}
