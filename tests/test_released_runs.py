@@ -51,7 +51,7 @@ def add_commit(root):
 
 
 def test_there_is_an_archive_for_each_release():
-    assert [path.name for path in ARCHIVES] == ["runs-4107e5e.tar.xz"]
+    assert [path.name for path in ARCHIVES] == ["runs-4107e5e.tar.xz", "runs-a4bb69d.tar.xz"]
 
 
 @pytest.mark.parametrize("name", RUNS)
