@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 from reef_jax import Task
-from reef_jax.core.records import Prompt, shuffled_slice
+from reef_jax.core.records import Prompt, Sampled, Trajectory, shuffled_slice
 from reef_jax.loop import models
 from reef_jax.loop.training import take_step
 from reef_jax.recipes.weights.grpo import Grpo
@@ -136,3 +136,15 @@ def test_a_tiny_model_learns_to_copy_a_digit_but_not_from_shuffled_rewards(tmp_p
     assert evaluate(base).report()["accuracy"] < 0.3
     assert min(accuracy_after_training(seed, False) for seed in range(3)) > 0.7
     assert np.mean([accuracy_after_training(seed, True) for seed in range(3)]) < 0.3
+
+
+def test_the_length_penalty_holds_each_reply_against_its_own_limit(folder):
+    settings = {"sampling.max_new_tokens": 16, "rollout.overlong_buffer": 4}
+    recipe = Grpo(tiny.config_for(folder, settings), PROMPTS, None)
+
+    def shaped(*lengths):
+        turns = [Sampled((1,), (2,) * length, (0.0,) * length, 1.0, 1.0, 0) for length in lengths]
+        return recipe._shaped(Trajectory("?", "", 0.0, completion_tokens=sum(lengths), turns=turns))
+
+    assert shaped(4, 4, 4, 4, 4) == 0
+    assert shaped(4, 14, 4) == shaped(14) == -0.5

@@ -124,8 +124,9 @@ class Grpo(WeightRecipe):
         return [None if reward is None else next(shuffled) for reward in rewards]
 
     def _shaped(self, trajectory: Trajectory) -> float | None:
+        """The limit is each reply's own, so an episode pays for its longest."""
         penalty = overlong_penalty(
-            trajectory.completion_tokens,
+            max((len(turn.token_ids) for turn in trajectory.turns), default=0),
             max_len=self.config.sampling.max_new_tokens,
             buffer=self.config.rollout.overlong_buffer,
             factor=self.config.rollout.overlong_factor,
