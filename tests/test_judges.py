@@ -92,9 +92,10 @@ def test_hints_come_whatever_the_sign():
     assert (verdict.reward, verdict.hints) == (0, ("Give the unit too.",))
 
 
-def label_judge(chat, strength):
+def label_judge(chat, strength, wrong=0, min_accuracy=0.75):
     """On a model that leans far towards Yes, and reads `strength` into a message's true label."""
     truth = {text: 1 if is_good else -1 for text, is_good in BUILT_IN}
+    truth |= {text: -truth[text] for text, _ in BUILT_IN[6 : 6 + wrong]}
     truth |= {"yes!": 0.8, "no!": -0.6, "hm": 0.05}
 
     def scorer(queries):
@@ -103,7 +104,13 @@ def label_judge(chat, strength):
         messages = [re.findall("^Message: (.*)\nSatisfied: ", text, re.M)[-1] for text in asked]
         return [Scores(0, np.array([[9 + strength * truth[m], 0]]), 0, 0) for m in messages]
 
-    return LabelJudge(scorer, chat.encode_text, BUILT_IN, 6, 0.1)
+    return LabelJudge(scorer, chat.encode_text, BUILT_IN, 6, 0.1, min_accuracy=min_accuracy)
+
+
+def test_a_judge_that_is_little_better_than_a_coin_is_refused(opened):
+    label_judge(opened[0].chat, 2, wrong=3)
+    with pytest.raises(UserError, match=r"8 of its 14 .*judge\.min_accuracy"):
+        label_judge(opened[0].chat, 2, wrong=6)
 
 
 @pytest.mark.parametrize(("strength", "rewards"), [(2, [1, -1, 0]), (-2, [None] * 3)])
@@ -111,7 +118,8 @@ def test_calibration_removes_the_bias_and_disarms_a_judge_that_ranks_wrongly(
     opened, strength, rewards
 ):
     exchanges = [Exchange(assistant("ignored"), user(text)) for text in ("yes!", " no!\n", "hm")]
-    assert [v.reward for v in label_judge(opened[0].chat, strength)(exchanges)] == rewards
+    judge = label_judge(opened[0].chat, strength, min_accuracy=0)
+    assert [verdict.reward for verdict in judge(exchanges)] == rewards
 
 
 def test_the_scorer_agrees_with_a_plain_forward_pass(folder, opened):

@@ -154,8 +154,9 @@ def check_config(config: ConfigDict) -> None:
     for low, high in ORDERED:
         if config[low] > config[high]:
             raise UserError(f"{low}={config[low]} may not exceed {high}={config[high]}.")
-    if config.sampling.top_p > 1:
-        raise UserError(f"sampling.top_p={config.sampling.top_p} may not exceed 1.")
+    for key in ("sampling.top_p", "judge.min_accuracy"):
+        if config[key] > 1:
+            raise UserError(f"{key}={config[key]} may not exceed 1.")
     try:
         datetime.date.fromisoformat(config.data.date)
     except ValueError as error:

@@ -281,6 +281,7 @@ class LabelJudge:
         shown: int,
         margin: float,
         wording: Wording = REACTIONS,
+        min_accuracy: float = 0.75,
     ) -> None:
         """The first `shown` examples go in the prompt, and the others calibrate.
 
@@ -302,6 +303,12 @@ class LabelJudge:
         self._centre, self._scale = (good + bad) / 2, (good - bad) / 2
         right = np.sum((logits > self._centre) == is_good)
         logger.info("The judge gets %d of its %d calibration examples right.", right, len(held))
+        if right < min_accuracy * len(held):
+            raise UserError(
+                f"The judge gets {right} of its {len(held)} calibration examples right, which is "
+                f"below judge.min_accuracy={min_accuracy}, so its verdicts would teach noise. Take "
+                "a stronger model, give it other judge.examples, or set judge.mode=votes."
+            )
         if not self._scale > 0:
             logger.warning("It ranks them wrongly, so nothing will be learned. See judge.examples.")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from reef_jax.core.endpoint import ChatRequest, Endpoint, Json
 from reef_jax.core.errors import ContextError, RunError, UserError
 from reef_jax.core.plugins import Caller
 from reef_jax.core.records import Group, Metrics, Sample, Task, shuffled_slice
+from reef_jax.judging.intervals import mean_interval
 from reef_jax.judging.judges import Example, LabelJudge, Wording, majority_vote, read_vote
 from reef_jax.learning.advantages import (
     Advantage,
@@ -29,7 +31,6 @@ from reef_jax.learning.advantages import (
     stepwise_advantages,
 )
 from reef_jax.recipes.base import refuse
-from reef_jax.rollouts.evaluation import wilson_interval
 from reef_jax.rollouts.rollout import needs_engine
 from reef_jax.store.files import exists, read_json, write_json
 from reef_jax.store.run_directory import RunDirectory
@@ -229,9 +230,8 @@ def by_program(
     call = Caller(label := f"process.scorer={name}", timeout)
 
     def one(task: Task, steps: Sequence[str]) -> float | None:
-        return checked_score(
-            label, function, call(function, task, list(steps), case=task.origin), task
-        )
+        score = call(function, copy.deepcopy(task), list(steps), case=task.origin)
+        return checked_score(label, function, score, task)
 
     @hosts.on_leader
     def score(solutions: Sequence[Solution]) -> list[list[float | None]]:
@@ -344,7 +344,7 @@ def step_accuracy(scorer: StepScorer, labelled: Sequence[Labelled]) -> Json:
     return {
         "steps": len(hits),
         "accuracy": float(hits.mean()),
-        "accuracy_interval": list(wilson_interval(hits.tolist())),
+        "accuracy_interval": list(mean_interval(hits.tolist())),
         "majority": float(max(labels.mean(), 1 - labels.mean())),
         "no_verdict": float(np.mean(scores == 0)),
     }
@@ -407,4 +407,5 @@ def _step_scorer(parts: Parts, labelled: Sequence[Labelled]) -> StepScorer:
         )
     parts.keep_frozen("judge", parts.identity, parts.base)
     encode = model.chat.encode_text
-    return by_labels(LabelJudge(parts.reference, encode, examples, shown, margin, LABELS))
+    least = config.judge.min_accuracy
+    return by_labels(LabelJudge(parts.reference, encode, examples, shown, margin, LABELS, least))
