@@ -3,6 +3,11 @@
 Each host writes and reads its own shards, so with several the folder must be shared.
 """
 
+import contextlib
+import functools
+import logging
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -22,6 +27,7 @@ class Checkpoints:
     def __init__(self, folder: epath.PathLike, *, keep: int) -> None:
         self._folder = epath.Path(folder)
         _remove_unfinished(self._folder)
+        _silence_repeated_errors()
         policy = ocp.checkpoint_managers.LatestN(keep)
         options = ocp.CheckpointManagerOptions(preservation_policy=policy)
         self._manager = ocp.CheckpointManager(self._folder, options=options)
@@ -42,7 +48,9 @@ class Checkpoints:
             arrays=ocp.args.StandardSave(arrays),
             progress=ocp.args.JsonSave({"format_version": FORMAT_VERSION, **progress}),
         )
-        if not self._manager.save(step, args=content, force=True):
+        with self._reporting():
+            is_saved = self._manager.save(step, args=content, force=True)
+        if not is_saved:
             raise RunError(f"Orbax did not save step {step} in {self._folder}.")
 
     def _restore(self, step: int, item: str, like: Any) -> Any:
@@ -59,14 +67,38 @@ class Checkpoints:
             ) from error
 
     def wait(self) -> None:
-        try:
+        with self._reporting():
             self._manager.wait_until_finished()
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             raise RunError(f"A checkpoint could not be saved in {self._folder}: {error}") from error
 
     def close(self) -> None:
         self.wait()
         self._manager.close()
+
+
+@functools.cache
+def _silence_repeated_errors() -> None:
+    """A failed save raises in the caller. Each of Orbax's threads would also print its traceback.
+
+    So would each write that ends after the failure has closed its event loop.
+    """
+    logging.getLogger("absl").addFilter(
+        lambda record: record.levelno != logging.ERROR or "orbax" not in record.pathname
+    )
+    print_error = sys.unraisablehook
+
+    def print_unless_late(failure: Any) -> None:
+        trace = failure.exc_traceback
+        if not (trace and trace.tb_frame.f_code.co_name == "call_soon_threadsafe"):
+            print_error(failure)
+
+    sys.unraisablehook = print_unless_late
 
 
 @hosts.on_leader
