@@ -5,7 +5,7 @@ Other configs hold only what differs from their parent.
 
 from ml_collections import ConfigDict, FieldReference
 
-from reef_jax.core.config import Default, OpenKeys, add_keys
+from reef_jax.core.config import Default, DefaultNumber, OpenKeys, add_keys
 from reef_jax.recipes import SHIPPED_RECIPES
 
 
@@ -158,7 +158,10 @@ def get_config() -> ConfigDict:
     evaluation.max_new_tokens = 0  # When weights are scored. 0 is sampling.max_new_tokens.
     # A run of the same model and tasks, such as another seed. Its score at step 0 is this one's.
     evaluation.before_from = ""
-    evaluation.pass_reward = 1.0  # A reply counts as right from this reward up.
+    evaluation.reward = _plugin("")  # Scores held-out tasks in place of `reward`.
+    # A reply counts as right from this reward up. If you set it, the held-out figure is the share
+    # of right replies, and not the mean reward.
+    evaluation.pass_reward = FieldReference(DefaultNumber(1.0), float)
 
     checkpoint = config.checkpoint = ConfigDict()
     checkpoint.every = 10  # In steps, besides the end.

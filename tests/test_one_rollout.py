@@ -12,7 +12,7 @@ from served import completion
 import reef_jax
 from reef_jax import Task, Trajectory, UserError, load_config
 from reef_jax.recipes.weights import sao
-from reef_jax.rollouts.evaluation import compare, evaluate
+from reef_jax.rollouts.evaluation import Evaluation, Scoring, compare, task_records
 from reef_jax.store.trees import write_folder
 from reef_jax.tasks.splits import fingerprint, load_splits, set_aside, splits_of_run
 
@@ -87,7 +87,8 @@ def test_a_harness_that_is_too_long_loses_without_stopping_the_search(lab, caplo
 
 def test_an_unscored_task_is_left_out_of_the_accuracy():
     def side(*rewards):
-        return evaluate([[Trajectory("?", "7", r, task=Task("?", "7"))] for r in rewards], 1.0)
+        groups = [[Trajectory("?", "7", r, task=Task("?", "7"))] for r in rewards]
+        return Evaluation(task_records(groups), Scoring(None, 1, False))
 
     after = side(1, 1, 0, None)
     summary = compare(side(0, 0, 0, 1), after)

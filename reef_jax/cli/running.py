@@ -37,7 +37,7 @@ def _add_evaluate(commands: Commands) -> None:
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    """Score a model or a release on the held-out tasks: accuracy and pass@k, with intervals."""
+    """Score a model or a release on the held-out tasks: its reward or accuracy, and pass@k."""
     release = chosen_release(options)
     if options.config:
         config = load_config(options.config, options.overrides)
@@ -53,7 +53,7 @@ def evaluate(options: argparse.Namespace) -> None:
     def work() -> dict[str, Any]:
         evaluation = score(config, options.workdir, release)
         if options.replies:
-            write_json(options.replies, vars(evaluation))
+            write_json(options.replies, evaluation.stored())
         return evaluation.report()
 
     if options.replies and (options.replies.is_dir() or not options.replies.parent.is_dir()):
@@ -67,7 +67,7 @@ def evaluate(options: argparse.Namespace) -> None:
         print(f"{label}: " * bool(label) + f"{counts}, with 95% intervals:")
         for name, value in own.items():
             if isinstance(value, float):
-                print(f"  {name:<11}{with_interval(own, name)}")
+                print(f"  {name:<10} {with_interval(own, name)}")
 
 
 def with_interval(figures: Mapping[str, Any], name: str) -> str:
@@ -104,11 +104,18 @@ def lines_about(summary: dict[str, Any], workdir: str) -> Iterator[str]:
 
 def _scores(summary: dict[str, Any], label: str = "") -> Iterator[str]:
     yield f"On {summary['eval_size']} held-out tasks{label and ' of '}{label}, with 95% intervals:"
-    yield _before_and_after("Accuracy", "eval", summary)
+    is_accuracy = summary["eval_measure"] == "accuracy"
+    yield _before_and_after("Accuracy" if is_accuracy else "Mean reward", "eval", summary)
     if "anywhere_before" in summary:
         yield _before_and_after("Right number anywhere", "anywhere", summary)
-    if None not in (summary["reward_before"], summary["reward_after"]):
+    if is_accuracy:
         yield _plain_change("Mean reward", "reward", summary)
+    after = summary.get("parts_after", {})
+    for name, before in summary.get("parts_before", {}).items():
+        if name in after:
+            yield _plain_change(
+                f"  {name}", "part", {"part_before": before, "part_after": after[name]}
+            )
     yield _plain_change("Share of replies cut off", "truncated", summary)
     if dropped := summary.get("eval_dropped"):
         yield f"  {dropped} pair(s) of episodes lack a score, and are left out of all these."
@@ -160,7 +167,7 @@ def _before_and_after(label: str, prefix: str, summary: dict[str, Any]) -> str:
 
 def _plain_change(label: str, prefix: str, summary: dict[str, Any]) -> str:
     before, after = summary[f"{prefix}_before"], summary[f"{prefix}_after"]
-    return f"  {label:<26}before {before:<23.3f}after {after:.3f}"
+    return f"  {label:<25} before {before:<23.3f}after {after:.3f}"
 
 
 def _add_run(commands: Commands) -> None:

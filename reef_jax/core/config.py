@@ -28,6 +28,7 @@ RECIPE_KEYS = ("recipe", "two_loops.harness_recipe")
 PLUGIN_KEYS = (
     *RECIPE_KEYS,
     "reward",
+    "eval.reward",
     "env",
     "rollout.advantage",
     "loss.function",
@@ -47,6 +48,10 @@ class OpenKeys(ConfigDict):
 
 class Default(str):
     """A value that nobody has set."""
+
+
+class DefaultNumber(float):
+    """A number that nobody has set. A stored config holds null for it."""
 
 
 class GivenRows(str):
@@ -202,6 +207,14 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
     return flat
 
 
+def as_stored(config: ConfigDict) -> dict[str, Any]:
+    """The config as nested dictionaries, which keep apart a number that was set from a default."""
+    values = config.to_dict()
+    if isinstance(config.eval.pass_reward, DefaultNumber):
+        values["eval"]["pass_reward"] = None
+    return values
+
+
 def differences(old: ConfigDict, new: ConfigDict) -> dict[str, tuple[Any, Any]]:
     before, after = flatten(old), flatten(new)
     pairs = {key: (before.get(key), after.get(key)) for key in after | before}
@@ -234,6 +247,10 @@ def _converted(key: str, value: Any, default: Any) -> Any:
         if key in PLUGIN_KEYS:
             kind = "a name, file.py:name, or the function or class itself"
             return plugins.as_reference(value)
+        if key == "eval.pass_reward":
+            kind = "a number"
+            is_unset = value is None or isinstance(value, DefaultNumber)
+            return DefaultNumber(1.0) if is_unset else _convert(value, float)
         if key in ("data.train", "data.eval"):
             kind = "text, or rows such as a list of dictionaries"
             return _as_source(value)

@@ -99,6 +99,8 @@ class SearchPlan:
         self.config, self._run, recipe = config, run, checked_recipe(config)
         with recipe_code(config):
             self.recipe = recipe() if isinstance(recipe, type) else recipe
+        if not (config.reward or config.env):
+            raise UserError(f"recipe={config.recipe} ranks by rewards. Set `reward` or `env`.")
         limit = min(("reward_timeout", "search.scorer_timeout"), key=config.__getitem__)
         self.env = open_environment(config, limit)
         if len(eval_names(config.data)) > 1:
@@ -106,24 +108,21 @@ class SearchPlan:
                 "A search keeps every set of data.eval unseen, but scores only the first."
             )
         splits, self.inputs = splits_of_run(
-            config.data, run.recorded() if run else {}, self._inputs
+            config.data, run.recorded() if run else {}, self._inputs, has_env=bool(config.env)
         )
         self.tasks, self.sealed = self._tasks(splits), splits.held_out
         if not self.tasks.train:
             raise UserError(
                 f"{config.data.train} needs more tasks: some to read, some to select by."
             )
-        self.env.check([*splits.train, *splits.held_out])
+        self.env.check(splits.train)
+        self.env.held_out.check(splits.held_out)
         if self.recipe.runs_code(config):
             Sandbox(config.sandbox).check()
         if config.agent.command:
             OutsideAgent(config, Harness()).check()
             if not (config.endpoint.url or names_model(config)):
                 raise UserError("To reach the model, agent.command or agent.variables needs {url}.")
-        elif {"check_answer", "run_tests"} & set(config.agent.tools) and self.env.reward:
-            logger.warning(
-                "With check_answer or run_tests in agent.tools, episodes can ask the verifier."
-            )
 
     def _tasks(self, splits: Splits) -> SearchTasks:
         return SearchTasks(*set_aside(splits.train, self.config.search.select_size, splits.key)[:2])

@@ -57,7 +57,9 @@ class Parts:
     @property
     def _is_scored(self) -> bool:
         config = self.config
-        return bool(config.reward or config.env or self.recipe.needs_reward(config))
+        if self.recipe.needs_reward(config) and not (config.reward or config.env):
+            raise UserError(f"recipe={config.recipe} learns from rewards. Set `reward` or `env`.")
+        return bool(config.reward or config.env or config.eval.reward)
 
     @functools.cached_property
     def env(self) -> Environment:
@@ -67,10 +69,13 @@ class Parts:
 
     @functools.cached_property
     def splits(self) -> Splits:
-        splits, inputs = splits_of_run(self.config.data, self.run.recorded())
+        splits, inputs = splits_of_run(
+            self.config.data, self.run.recorded(), has_env=bool(self.config.env)
+        )
         train = [] if getattr(self.recipe, "reads_targets", False) else splits.train
-        for tasks in (train, splits.held_out, *splits.other_sets.values()):
-            self.env.check(tasks)
+        self.env.check(train)
+        for tasks in (splits.held_out, *splits.other_sets.values()):
+            self.env.held_out.check(tasks)
         self.inputs |= inputs
         return splits
 

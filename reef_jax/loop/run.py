@@ -27,9 +27,10 @@ from reef_jax.loop.loop import Loop
 from reef_jax.loop.search import Search
 from reef_jax.recipes import checked_recipe, find_recipe
 from reef_jax.recipes.base import WeightRecipe, recipe_code
-from reef_jax.rollouts.evaluation import Evaluation, Evaluator, evaluate_side, examine
+from reef_jax.rollouts.evaluation import Evaluation, Evaluator
 from reef_jax.rollouts.harness import Harness
 from reef_jax.rollouts.rollout import Rollouts, Runner
+from reef_jax.rollouts.sealed import evaluate_side, examine
 from reef_jax.store.files import exists, read_json, write_json
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import store_tree
@@ -155,12 +156,12 @@ def score(config: ConfigDict, workdir: str | None = None, release: str = "head")
         env = stack.enter_context(contextlib.closing(open_environment(config)))
         tasks, others = load_held_out(config.data), load_other_sets(config.data)
         for each in (tasks, *others.values()):
-            env.check(each)
+            env.held_out.check(each)
         if recipe.changes == "files":
             agent = stack.enter_context(open_agent(config, workdir, release))
             runner = Runner(config, getattr(agent, "endpoint", cast(Endpoint, None)), env)
             [side] = hosts.on_leader(examine)(runner, [agent.harness.files], tasks)["sides"]
-            return evaluate_side(config, side)
+            return evaluate_side(config, side, env.eval_version)
         from reef_jax.loop.models import open_for_sampling, start_engine
 
         harness = Harness()

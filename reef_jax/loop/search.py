@@ -20,14 +20,15 @@ from reef_jax.core.errors import RunError
 from reef_jax.core.records import Task, Trajectory
 from reef_jax.core.releases import Release
 from reef_jax.judging.gate import Gate
+from reef_jax.loop.evaluations import is_current
 from reef_jax.loop.loop import Loop, Report
 from reef_jax.recipes.base import HarnessRecipe, recipe_code
 from reef_jax.recipes.harness.patches import Admission, UnusableError
 from reef_jax.recipes.harness.proposer import Proposer
 from reef_jax.recipes.harness.step import Proposal, SearchTasks, Step
-from reef_jax.rollouts.evaluation import compare_sides, examine, quoted_tasks
 from reef_jax.rollouts.harness import kind_of, read_harness
 from reef_jax.rollouts.rollout import Runner, Tree, reward_parts
+from reef_jax.rollouts.sealed import compare_sides, examine, quoted_tasks
 from reef_jax.store.files import read_json, write_json
 from reef_jax.store.metrics import rollout_row
 from reef_jax.store.releases import ReleaseHistory, folder_name
@@ -139,7 +140,7 @@ class Search:
         )
         for step, when in ((0, "before"), (journal.last["step"], "after")):
             if scores[f"eval_{when}"] is not None:
-                loop.draw(step, {"eval/accuracy": scores[f"eval_{when}"]})
+                loop.draw(step, {f"eval/{scores['eval_measure']}": scores[f"eval_{when}"]})
         splits = {**self.parts.tasks._asdict(), "sealed": sealed}
         return {
             "recipe": self.config.recipe,
@@ -157,7 +158,7 @@ class Search:
         run, sealed = self.run, self.parts.sealed
         seed, final = map(self.tree, (self.history.find("first"), self.history.newest()))
         path = run.confirmations / f"{tree_id(final)[:16]}.json"
-        if not path.exists():
+        if not is_current(run, path, self.parts.runner.env.eval_version):
             logger.info("Comparing the final tree with the seed, on %d sealed tasks.", len(sealed))
             write_json(
                 path, examine(self.parts.runner, [seed] if final == seed else [seed, final], sealed)

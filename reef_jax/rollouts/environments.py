@@ -5,20 +5,24 @@ The simplest shows the task and takes one reply, which the reward or the task's 
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import logging
 import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from reef_jax import sandbox
 from reef_jax.core import plugins, preemption
+from reef_jax.core.code_versions import code_version
+from reef_jax.core.config import with_overrides
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.plugins import Caller
 from reef_jax.core.records import Checked, Message, Outcome, Task
@@ -85,7 +89,10 @@ class Instance:
     """One episode's environment, with what it returns checked."""
 
     def __init__(self, kind: Any, config: ConfigDict, task: Task) -> None:
-        self._kind, self._config, self._task = kind, config, task
+        self._kind = kind
+        self._config = config
+        # A user's environment may change its task, which other episodes must not see.
+        self._task = task if kind is SingleTurn else copy.deepcopy(task)
         self.own: Any = None
         self.tools: list[Tool] = []
         self._label = f"env={config.env}" if kind is not SingleTurn else ""
@@ -108,12 +115,11 @@ class Instance:
             raise plugins.refusal(self._label, step, cause)
         observation, reward, done, feedback = Outcome(*result)
         reward = checked_score(self._label, step, reward, self._task)
-        return Outcome(
-            () if done else self._messages(observation, step),
-            reward,
-            bool(done),
-            str(feedback or ""),
-        )
+        if np.size(done) != 1:
+            raise plugins.refusal(self._label, step, f"must give one `done`, not {done!r:.80}")
+        is_done = bool(np.all(done))
+        messages = () if is_done else self._messages(observation, step)
+        return Outcome(messages, reward, is_done, "" if feedback is None else _whole(str(feedback)))
 
     def give_up(self) -> list[Outcome]:
         """For an episode that ended with no reply to step on."""
@@ -133,9 +139,9 @@ class Instance:
 
     def _messages(self, observation: Any, method: Any) -> list[Message]:
         if isinstance(observation, str):
-            return [{"role": "user", "content": observation}]
+            return [{"role": "user", "content": _whole(observation)}]
         if isinstance(observation, list | tuple) and all(map(_is_message, observation)):
-            return list(map(dict, observation))
+            return [{**each, "content": _whole(each["content"])} for each in observation]
         cause = f"must give text, or messages with a role and text content, not {observation!r:.80}"
         raise plugins.refusal(self._label, method, cause)
 
@@ -163,10 +169,8 @@ class TrlInstance(Instance):
         ]
         row = {"prompt": messages, **self._task.columns}
         more = self._call(functools.partial(self.own.reset, **row))
-        return [
-            *messages[:-1],
-            {"role": "user", "content": f"{messages[-1]['content']}{more or ''}"},
-        ]
+        opening = _whole(f"{messages[-1]['content']}{'' if more is None else more}")
+        return [*messages[:-1], {"role": "user", "content": opening}]
 
     def step(self, reply: str) -> Outcome:
         if not (method := getattr(self.own, "get_reward", None)):
@@ -175,6 +179,11 @@ class TrlInstance(Instance):
 
     def give_up(self) -> list[Outcome]:
         return [self.step("")]
+
+
+def _whole(text: str) -> str:
+    """The text with "?" for each lone surrogate, which no tokenizer or file can hold."""
+    return text.encode(errors="replace").decode()
 
 
 def _is_message(value: Any) -> bool:
@@ -198,6 +207,26 @@ def starting_files(task: Task) -> dict[str, str]:
     return files
 
 
+def _checked_kind(config: ConfigDict) -> Any:
+    """The class that `env` names, once it is known to have the methods of an environment."""
+    kind = plugins.find("env", config.env, ENVIRONMENTS)
+    label = f"env={config.env}"
+    plugins.check_takes(label, kind)
+    is_trls = TrlInstance.fits(kind)
+    if is_trls and config.agent.command:
+        raise UserError(f"{label}'s methods are tools of our own agent. Unset agent.command.")
+    if is_trls and not (config.reward or hasattr(kind, "get_reward")):
+        raise plugins.refusal(label, kind, "has no get_reward(), so it needs a `reward`")
+    for name, argument in () if is_trls else (("reset", "task"), ("step", "reply")):
+        if not (isinstance(kind, type) and callable(method := getattr(kind, name, None))):
+            raise plugins.refusal(label, kind, f"must be a class with {name}({argument})")
+        is_plain = inspect.isfunction(inspect.getattr_static(kind, name))
+        plugins.check_takes(label, method, *["self"] * is_plain, argument)
+    if isinstance(kind, type) and issubclass(kind, OpenEnv):
+        kind.check(config)
+    return kind
+
+
 @dataclass(frozen=True)
 class Environment:
     """The config's `env` and `reward`, for all episodes of a run."""
@@ -209,38 +238,49 @@ class Environment:
     is_forgiving: bool = False  # A broken reward leaves an episode unscored, for a judge to score.
     known: Checked | None = None  # The reward's word on one reply, if it was asked about a batch.
     is_trls: bool = False
+    version: str = ""  # Of the user's code that scores its episodes.
+    eval_reward: Reward | None = None
+    eval_version: str = ""
+    is_held_out: bool = False
     _open: set[Instance] = field(default_factory=set)
 
     @classmethod
     def from_config(
         cls, config: ConfigDict, timeout_key: str = "reward_timeout", judge: OpenJudge | None = None
     ) -> Self:
-        reward = functools.partial(load_reward, config.reward, config, timeout_key, judge)
-        if not config.env:
-            return cls(config, reward())
-        kind, label = plugins.find("env", config.env, ENVIRONMENTS), f"env={config.env}"
-        plugins.check_takes(label, kind)
-        is_trls = TrlInstance.fits(kind)
-        if is_trls and config.agent.command:
-            raise UserError(f"{label}'s methods are tools of our own agent. Unset agent.command.")
-        if is_trls and not (config.reward or hasattr(kind, "get_reward")):
-            raise plugins.refusal(label, kind, "has no get_reward(), so it needs a `reward`")
-        for name, argument in () if is_trls else (("reset", "task"), ("step", "reply")):
-            if not (isinstance(kind, type) and callable(method := getattr(kind, name, None))):
-                raise plugins.refusal(label, kind, f"must be a class with {name}({argument})")
-            is_plain = inspect.isfunction(inspect.getattr_static(kind, name))
-            plugins.check_takes(label, method, *["self"] * is_plain, argument)
-        if isinstance(kind, type) and issubclass(kind, OpenEnv):
-            kind.check(config)
-        return cls(config, reward() if config.reward else None, kind, is_trls=is_trls)
+        kind = _checked_kind(config) if config.env else SingleTurn
+
+        def load(names: str, own: ConfigDict) -> Reward | None:
+            return load_reward(names, own, timeout_key, judge) if names else None
+
+        def version(names: str) -> str:
+            return code_version([*plugins.members(names), config.env], config)
+
+        if not (config.reward or config.env or config.eval.reward):
+            raise UserError("Nothing scores the replies. Set `reward` or `env`.")
+        return cls(
+            config,
+            load(config.reward, config),
+            kind,
+            is_trls=TrlInstance.fits(kind),
+            version=version(config.reward),
+            eval_reward=load(config.eval.reward, with_overrides(config, {"reward_weights": ()})),
+            eval_version=version(config.eval.reward or config.reward),
+        )
+
+    @property
+    def held_out(self) -> Self:
+        """The same for held-out tasks, which eval.reward scores and no tool may ask about."""
+        reward = self.eval_reward or self.reward
+        return replace(self, reward=reward, version=self.eval_version, is_held_out=True)
 
     def close(self) -> None:
         """Also the episodes that a run which has stopped leaves behind."""
         for instance in list(self._open):
             with contextlib.suppress(UserError):
                 instance.close()
-        if self.reward:
-            self.reward.close()
+        for reward in filter(None, (self.reward, self.eval_reward)):
+            reward.close()
 
     def check(self, tasks: Sequence[Task]) -> None:
         """Refuses tasks that could never be scored."""
@@ -269,8 +309,8 @@ class Environment:
             self._open.discard(instance)
 
     def verifier(self, task: Task) -> Verifier | None:
-        """For the agent's tools. A checker stays out of its reach."""
-        is_offered = self.reward and not task.columns.get("checker")
+        """For the agent's tools. A checker and a held-out task stay out of their reach."""
+        is_offered = self.reward and not (self.is_held_out or task.columns.get("checker"))
         return (lambda text: self.check_all([Case(task, text)])[0]) if is_offered else None
 
     def score(

@@ -1,5 +1,6 @@
 """Turns trajectories into figures, and compares two sets of them task by task.
 
+The figure is the mean reward. It is called accuracy only where each score says right or wrong.
 An unscored rollout is never a 0: it is left out, and in a comparison so is its partner. Intervals
 are at 95%, over tasks.
 """
@@ -8,15 +9,16 @@ from __future__ import annotations
 
 import itertools
 import math
-import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from reef_jax.core import hosts, plugins
+from reef_jax.core.config import DefaultNumber
 from reef_jax.core.endpoint import Json
 from reef_jax.core.records import (
     Metrics,
@@ -28,59 +30,14 @@ from reef_jax.core.records import (
     sampling_settings,
 )
 from reef_jax.judging.gate import Gate
-from reef_jax.rollouts.rollout import Job, Rollouts, Runner, Tree
+from reef_jax.judging.intervals import gain_interval, mean_interval
+from reef_jax.rollouts.environments import Environment
+from reef_jax.rollouts.rollout import Rollouts, needs_engine
 from reef_jax.tasks.math_answers import mentions_number, read_gold
+from reef_jax.tasks.rewards import Case
 
 if TYPE_CHECKING:
     from reef_jax.model.policy import Weights
-
-SHORTEST_TELLING_ANSWER = 8  # Any text may hold "12".
-# What is stored of each of a search's episodes on the sealed tasks.
-STORED = (
-    "prompt",
-    "answer",
-    "feedback",
-    "skills_read",
-    "end_reason",
-    "calls",
-    "prompt_tokens",
-    "completion_tokens",
-)
-
-
-Z_95 = 1.959964
-
-
-BOOTSTRAP_DRAWS = 4000
-
-
-def wilson_interval(scores: Sequence[float]) -> tuple[float, float]:
-    """Wilson's interval for the mean. It errs on the wide side for scores other than 0 and 1."""
-    count, mean = len(scores), float(np.mean(scores))
-    pull = Z_95**2 / count
-    centre = (mean + pull / 2) / (1 + pull)
-    half_width = Z_95 * math.sqrt((mean * (1 - mean) + pull / 4) / count) / (1 + pull)
-    return max(0.0, centre - half_width), min(1.0, centre + half_width)
-
-
-def paired_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:
-    """A percentile bootstrap, over tasks, of the mean of `after - before`."""
-    gains = np.subtract(after, before, dtype=np.float64)
-    random = np.random.default_rng(0)
-    means = [random.choice(gains, len(gains)).mean() for _ in range(BOOTSTRAP_DRAWS)]
-    low, high = np.quantile(means, [0.025, 0.975])
-    return float(low), float(high)
-
-
-def student_interval(gains: Sequence[float] | np.ndarray) -> tuple[float, float]:
-    """The mean, give or take t(0.975, n - 1) standard errors."""
-    from scipy.special import stdtrit  # Late, since every command would wait for it.
-
-    count, mean = len(gains), float(np.mean(gains))
-    if count < 2:
-        return -math.inf, math.inf
-    half_width = float(stdtrit(count - 1, 0.975) * np.std(gains, ddof=1)) / math.sqrt(count)
-    return mean - half_width, mean + half_width
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
@@ -88,14 +45,88 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
+def held_out_rewards(config: ConfigDict) -> str:
+    """The names of the rewards that score held-out tasks."""
+    return config.eval.reward or config.reward
+
+
+class Scoring(NamedTuple):
+    """What the config says of the scores, which decides whether they may be called accuracy."""
+
+    pass_reward: float | None  # None unless the user has set one.
+    rewards: int  # How many are summed.
+    has_env: bool
+
+    @classmethod
+    def from_config(cls, config: ConfigDict) -> Scoring:
+        bar = config.eval.pass_reward
+        names = held_out_rewards(config)
+        return cls(
+            pass_reward=None if isinstance(bar, DefaultNumber) else bar,
+            rewards=len(plugins.members(names)) if names else 0,
+            has_env=bool(config.env),
+        )
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """One plain record per task, with a list entry for each of its rollouts, as it is stored."""
 
     tasks: list[Json]
+    scoring: Scoring
     other_sets: dict[str, list[Json]] = field(default_factory=dict)  # By label.
+    reward_version: str = ""  # Of the user's code that scored it.
 
-    def scored(self, partner: "Evaluation | None" = None) -> "Evaluation":
+    @classmethod
+    def from_stored(cls, config: ConfigDict, stored: Json) -> Evaluation:
+        others = stored.get("other_sets", {})
+        version = stored.get("reward_version", "")
+        return cls(stored["tasks"], Scoring.from_config(config), others, version)
+
+    def stored(self) -> Json:
+        others = {label: own._with_passes() for label, own in self.others().items()}
+        version = self.reward_version
+        return {"tasks": self._with_passes(), "other_sets": others, "reward_version": version}
+
+    def _with_passes(self) -> list[Json]:
+        tasks = [{k: v for k, v in task.items() if k != "passed"} for task in self.tasks]
+        if not self.is_accuracy:
+            return tasks
+        return [
+            task | {"passed": list(map(bool, scores))}
+            for task, scores in zip(tasks, self.scores(), strict=True)
+        ]
+
+    def others(self) -> dict[str, Evaluation]:
+        return {label: Evaluation(tasks, self.scoring) for label, tasks in self.other_sets.items()}
+
+    @property
+    def is_accuracy(self) -> bool:
+        """Whether each score says right or wrong. A sum of rewards does not, even if it is 1."""
+        if self.scoring.pass_reward is not None:
+            return True
+        parts = (own for task in self.tasks for own in task.get("parts", [{}]))
+        env_pays = self.scoring.has_env and any(own.get("env", 1) for own in parts)
+        seen = {reward for task in self.tasks for reward in task["rewards"]}
+        return self.scoring.rewards + env_pays <= 1 and seen <= {0, 1, None}
+
+    def scores(self) -> list[list[float | None]]:
+        """Each rollout's reward, or whether that reaches eval.pass_reward if there is one."""
+        bar = self.scoring.pass_reward
+        return [
+            [
+                each if bar is None or each is None else float(each >= bar)
+                for each in task["rewards"]
+            ]
+            for task in self.tasks
+        ]
+
+    def task_scores(self) -> list[float]:
+        """The mean of each task's `scores`. It is NaN for a task that has none."""
+        known = ([each for each in task if each is not None] for task in self.scores())
+        return [float(np.mean(own)) if own else math.nan for own in known]
+
+    def scored(self, partner: Evaluation | None = None) -> Evaluation:
         """Only the rollouts that have a score, as their partners do."""
         kept = []
         for task, other in zip(self.tasks, (partner or self).tasks, strict=True):
@@ -107,8 +138,9 @@ class Evaluation:
                 for k, v in task.items()
                 if isinstance(v, list)
             }
-            kept += [task | lists] * any(has_score)
-        return Evaluation(kept)
+            if any(has_score):
+                kept.append(task | lists)
+        return Evaluation(kept, self.scoring)
 
     def per_task(self, name: str) -> list[float]:
         """Empty unless every task has the score: "anywhere" needs numeric gold answers."""
@@ -119,27 +151,38 @@ class Evaluation:
         values = [value for task in self.tasks for value in task[name]]
         return float(np.mean(values)) if values else None
 
+    def parts(self) -> Metrics:
+        """The mean of each part of the reward, if it has several."""
+        values = defaultdict[str, list[float]](list)
+        for own in (own for task in self.tasks for own in task.get("parts", ())):
+            for name, value in own.items():
+                if value is not None:
+                    values[name].append(value)
+        means = {name: float(np.mean(own)) for name, own in values.items()}
+        return means if len(means) > 1 else {}
+
     def report(self) -> Json:
-        samples, scored = len(self.tasks[0]["passed"]), self.scored()
-        report: Json = {
-            "tasks": len(scored.tasks),
-            "samples": samples,
-            **_estimate("accuracy", scored.per_task("passed")),
-            **(
-                _estimate("anywhere", anywhere) if (anywhere := scored.per_task("anywhere")) else {}
-            ),
-            "reward": scored.mean("rewards"),
-            "unscored": sum(task["rewards"].count(None) for task in self.tasks),
-            "length": self.mean("lengths"),
-            "truncated": self.mean("truncated"),
-        }
-        passes = [task["passed"] for task in scored.tasks]
-        for k in sorted({samples, *(1 << power for power in range(samples.bit_length()))}):
-            report |= _estimate(
-                f"pass@{k}", [pass_at_k(len(p), sum(p), min(k, len(p))) for p in passes]
-            )
-        others = {label: Evaluation(tasks).report() for label, tasks in self.other_sets.items()}
-        return report | ({"other_sets": others} if others else {})
+        """The figures that `eval` prints."""
+        samples = len(self.tasks[0]["rewards"])
+        scored = self.scored()
+        report: Json = {"tasks": len(scored.tasks), "samples": samples}
+        if self.is_accuracy:
+            report |= _estimate("accuracy", scored.task_scores())
+        if anywhere := scored.per_task("anywhere"):
+            report |= _estimate("anywhere", anywhere)
+        report |= _estimate("reward", scored.per_task("rewards"))
+        report |= {f"reward/{name}": mean for name, mean in scored.parts().items()}
+        report["unscored"] = sum(task["rewards"].count(None) for task in self.tasks)
+        report["length"] = self.mean("lengths")
+        report["truncated"] = self.mean("truncated")
+        if self.is_accuracy:
+            counts = [(len(own), own.count(1)) for own in scored.scores()]
+            for k in sorted({samples, *(1 << power for power in range(samples.bit_length()))}):
+                chances = [pass_at_k(count, passed, min(k, count)) for count, passed in counts]
+                report |= _estimate(f"pass@{k}", chances)
+        if self.other_sets:
+            report["other_sets"] = {label: own.report() for label, own in self.others().items()}
+        return report
 
     def metrics(self) -> Metrics:
         report = self.report()
@@ -152,56 +195,64 @@ class Evaluation:
         }
 
 
-def evaluate(groups: Iterable[Sequence[Trajectory]], pass_reward: float) -> Evaluation:
-    """Each group holds the rollouts of one task."""
+def task_records(groups: Iterable[Sequence[Trajectory]]) -> list[Json]:
+    """The tasks of an `Evaluation`. Each group holds the rollouts of one task."""
 
     def record(group: Sequence[Trajectory]) -> Json:
-        task, replies = (
-            group[0].task or Task(group[0].prompt),
-            [t.response or t.answer for t in group],
-        )
+        task = group[0].task or Task(group[0].prompt)
+        replies = [each.response or each.answer for each in group]
         gold = read_gold(task.answer)
         return {
             "question": task.question,
             "answer": task.answer,
             "replies": replies,
             "rewards": [each.reward for each in group],
-            "passed": [each.reward is not None and each.reward >= pass_reward for each in group],
+            "parts": [dict(each.rewards) for each in group],
             "lengths": [each.completion_tokens for each in group],
             "truncated": [each.is_truncated for each in group],
+            # A reward may read them. They are text, or each would take a line of the file.
+            "token_ids": [" ".join(map(str, each.token_ids)) for each in group],
             # The lenient score, which tells a better answer from a better format.
             **({"anywhere": [mentions_number(reply, gold) for reply in replies]} if gold else {}),
         }
 
-    return Evaluation(list(map(record, groups)))
+    return list(map(record, groups))
 
 
 def _estimate(name: str, scores: list[float]) -> Json:
     if not scores:
         return {name: None}
-    return {name: float(np.mean(scores)), f"{name}_interval": list(wilson_interval(scores))}
+    return {name: float(np.mean(scores)), f"{name}_interval": list(mean_interval(scores))}
 
 
-def compare(before: Evaluation, after: Evaluation, *, is_bootstrapped: bool = True) -> Json:
-    """The entries of `summary.json`. A gain's interval is by the bootstrap, or else Student's."""
+def _change(name: str, before: list[float], after: list[float]) -> Json:
+    if not before:
+        return {}
+    gain = {
+        f"{name}_gain": float(np.mean(np.subtract(after, before))),
+        f"{name}_gain_interval": list(gain_interval(before, after)),
+    }
+    return _estimate(f"{name}_before", before) | _estimate(f"{name}_after", after) | gain
+
+
+def compare(before: Evaluation, after: Evaluation) -> Json:
+    """The entries of `summary.json`."""
     total = sum(len(task["rewards"]) for task in before.tasks)
-    before, after = before.scored(after), after.scored(before)
-    summary: Json = {"eval_size": len(before.tasks), "eval_before": None, "eval_after": None}
-    summary["eval_dropped"] = total - sum(len(task["rewards"]) for task in before.tasks)
-    for prefix, name in (("eval", "passed"), ("anywhere", "anywhere")):
-        if old := before.per_task(name):
-            gains = np.subtract(new := after.per_task(name), old)
-            interval = paired_interval(old, new) if is_bootstrapped else student_interval(gains)
-            summary |= _estimate(f"{prefix}_before", old) | _estimate(f"{prefix}_after", new)
-            summary[f"{prefix}_gain"] = float(gains.mean())
-            summary[f"{prefix}_gain_interval"] = np.clip(interval, -1, 1).tolist()
-    for when, side in (("before", before), ("after", after)):
-        names = {"reward": "rewards", "length": "lengths", "truncated": "truncated"}
+    is_accuracy = before.is_accuracy and after.is_accuracy
+    old = before.scored(after)
+    new = after.scored(before)
+    summary: Json = {"eval_size": len(old.tasks), "eval_before": None, "eval_after": None}
+    summary["eval_measure"] = "accuracy" if is_accuracy else "reward"
+    summary["eval_dropped"] = total - sum(len(task["rewards"]) for task in old.tasks)
+    summary |= _change("eval", old.task_scores(), new.task_scores())
+    summary |= _change("anywhere", old.per_task("anywhere"), new.per_task("anywhere"))
+    names = {"reward": "rewards", "length": "lengths", "truncated": "truncated"}
+    for when, side in (("before", old), ("after", new)):
         summary |= {f"{name}_{when}": side.mean(stored) for name, stored in names.items()}
-    if before.tasks:
-        test = Gate("paired")(
-            *([task["passed"] for task in side.tasks] for side in (after, before))
-        )
+        if parts := side.parts():
+            summary[f"parts_{when}"] = parts
+    if old.tasks:
+        test = Gate("paired")(new.scores(), old.scores())
         summary |= {f"eval_{name}": test.evidence[name] for name in ("p", "wins", "losses", "ties")}
     return summary
 
@@ -209,10 +260,8 @@ def compare(before: Evaluation, after: Evaluation, *, is_bootstrapped: bool = Tr
 def compare_sets(first_label: str, before: Evaluation, after: Evaluation) -> dict[str, Any]:
     """`compare` for the first set; and if there are several, each under `evals`."""
     summary = compare(before, after)
-    others = {
-        label: compare(Evaluation(tasks), Evaluation(after.other_sets[label]))
-        for label, tasks in before.other_sets.items()
-    }
+    later = after.others()
+    others = {label: compare(own, later[label]) for label, own in before.others().items()}
     evals = {
         label: {name.removeprefix("eval_"): value for name, value in own.items()}
         for label, own in {first_label: summary, **others}.items()
@@ -229,16 +278,55 @@ class Evaluator:
     rollouts: Rollouts
     other_sets: Mapping[str, Sequence[Prompt]] = field(default_factory=dict)
 
+    @property
+    def env(self) -> Environment:
+        return self.rollouts.env.held_out
+
     def __call__(self, weights: Weights) -> Evaluation:
-        config, seed = self.config, (self.config.seed, Stream.EVALUATION)
-        settings = evaluation_settings(config)
+        config = self.config
+        rollouts = replace(self.rollouts, env=self.env)
+        draws = config.eval.samples, evaluation_settings(config), (config.seed, Stream.EVALUATION)
 
-        def score(prompts: Sequence[Prompt]) -> list[Json]:
-            groups = self.rollouts(weights, prompts, config.eval.samples, settings, seed)
-            return evaluate((group.trajectories for group in groups), config.eval.pass_reward).tasks
+        def records(prompts: Sequence[Prompt]) -> list[Json]:
+            return task_records(group.trajectories for group in rollouts(weights, prompts, *draws))
 
-        first = score(self.prompts)
-        return Evaluation(first, {label: score(own) for label, own in self.other_sets.items()})
+        first = records(self.prompts)
+        others = {label: records(own) for label, own in self.other_sets.items()}
+        return Evaluation(first, Scoring.from_config(config), others, self.env.version)
+
+    def can_score_again(self, evaluation: Evaluation) -> bool:
+        """Whether its records hold all that a reward reads. Those of episodes do not."""
+        are_episodes = needs_engine(self.config) or self.rollouts.harness.files
+        return "token_ids" in evaluation.tasks[0] and not are_episodes
+
+    def score_again(self, evaluation: Evaluation) -> Evaluation:
+        """The same replies, with the scores that today's reward gives them."""
+        first = self._with_new_scores(self.prompts, evaluation.tasks)
+        others = {
+            label: self._with_new_scores(own, evaluation.other_sets[label])
+            for label, own in self.other_sets.items()
+        }
+        return Evaluation(first, evaluation.scoring, others, self.env.version)
+
+    @hosts.on_leader
+    def _with_new_scores(self, prompts: Sequence[Prompt], records: list[Json]) -> list[Json]:
+        records = list(map(dict, records))
+        pairs = [
+            (prompt.task, record)
+            for prompt, record in zip(prompts, records, strict=True)
+            if not prompt.task.columns.get("checker")
+        ]
+        cases = [
+            Case(task, reply, (), tuple(map(int, ids.split())))
+            for task, record in pairs
+            for reply, ids in zip(record["replies"], record["token_ids"], strict=True)
+        ]
+        results = iter(self.env.check_all(cases))
+        for _, record in pairs:
+            own = [next(results) for _ in record["replies"]]
+            record["rewards"] = [each.score for each in own]
+            record["parts"] = [dict(each.parts) for each in own]
+        return records
 
 
 def evaluation_settings(config: ConfigDict) -> SamplingSettings:
@@ -250,46 +338,6 @@ def evaluation_settings(config: ConfigDict) -> SamplingSettings:
     )
 
 
-def examine(runner: Runner, trees: Sequence[Tree], tasks: Sequence[Task]) -> Json:
-    """Each tree's episodes, with the same random numbers for all, run in a random order."""
-    config = runner.config
-    draws = [f"confirm {number}" for number in range(config.eval.samples)]
-    jobs = [Job(tree, task, draw) for tree in trees for task in tasks for draw in draws]
-    order = random.Random(config.seed).sample(range(len(jobs)), len(jobs))
-    placed = dict(zip(order, runner([jobs[at] for at in order]), strict=True))
-    traces = (placed[at] for at in range(len(jobs)))
-    sides = [
-        [
-            {"gold": task.answer, "episodes": [_stored(next(traces)) for _ in draws]}
-            for task in tasks
-        ]
-        for _ in trees
-    ]
-    return {"sides": sides, "spent": dict(cost_of(list(placed.values())))}
-
-
-def _stored(trajectory: Trajectory) -> Json:
-    own = {"score": trajectory.reward, "messages": trajectory.messages[trajectory.opening :]}
-    return own | {name: getattr(trajectory, name) for name in STORED}
-
-
-def evaluate_side(config: ConfigDict, side: Sequence[Json]) -> Evaluation:
-    """Of one tree, from what `examine` gave."""
-
-    def trajectory(gold: str, stored: Json) -> Trajectory:
-        kept = {name: stored[name] for name in STORED}
-        return Trajectory(reward=stored["score"], task=Task(stored["prompt"], gold), **kept)
-
-    groups = ([trajectory(task["gold"], each) for each in task["episodes"]] for task in side)
-    return evaluate(groups, config.eval.pass_reward)
-
-
-def compare_sides(config: ConfigDict, before: Sequence[Json], after: Sequence[Json]) -> Json:
-    return compare(
-        evaluate_side(config, before), evaluate_side(config, after), is_bootstrapped=False
-    )
-
-
 def cost_of(traces: Sequence[Trajectory]) -> Counter[str]:
     return Counter(
         episodes=len(traces),
@@ -298,19 +346,3 @@ def cost_of(traces: Sequence[Trajectory]) -> Counter[str]:
         policy_prompt_tokens=sum(trace.prompt_tokens for trace in traces),
         policy_completion_tokens=sum(trace.completion_tokens for trace in traces),
     )
-
-
-def quoted_tasks(tree: Tree, splits: Mapping[str, Sequence[Task]]) -> dict[str, int]:
-    """How many tasks of each split have their question, or a telling answer, in the tree."""
-
-    def plain(text: str) -> str:
-        return " ".join(text.casefold().split())
-
-    text = plain(" ".join(tree.values()))
-
-    def is_quoted(task: Task) -> bool:
-        answer = plain(task.answer)
-        is_telling = len(answer) >= SHORTEST_TELLING_ANSWER
-        return plain(task.question) in text or (is_telling and answer in text)
-
-    return {name: sum(map(is_quoted, tasks)) for name, tasks in splits.items()}

@@ -1,5 +1,6 @@
 """The reward that `config.reward` names: built-in verifiers, the user's functions, or their sum."""
 
+import copy
 import functools
 import hashlib
 import inspect
@@ -43,6 +44,10 @@ class Case(NamedTuple):
     earlier: Sequence[Message] = ()  # The episode's own messages before that last reply.
     token_ids: Sequence[int] = ()
     environment: Any = None  # The episode's instance.
+
+    def copied(self) -> "Case":
+        """For a user's function, which may change what it is given."""
+        return self._replace(task=copy.deepcopy(self.task), earlier=copy.deepcopy(self.earlier))
 
 
 @dataclass
@@ -103,7 +108,7 @@ class Reward:
     def check_all(self, cases: Sequence[Case]) -> list[Checked]:
         """A function that fails, hangs or returns NaN stops the run."""
         started, worked = time.perf_counter(), time.process_time()
-        checked = self._check_all(cases)
+        checked = self._check_all(list(map(Case.copied, cases)) if ":" in self.name else cases)
         self._seconds.append(seconds := time.perf_counter() - started)
         if self._may_advise and seconds > LONG_WAIT + time.process_time() - worked:
             self._may_advise = False

@@ -18,11 +18,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from reef_jax.experiments.report.runs import BY_SEED, Point, Run, ShownReply, accuracy, read_runs
-from reef_jax.rollouts.evaluation import student_interval
+from reef_jax.experiments.report.runs import BY_SEED, Point, Run, ShownReply, mean_score, read_runs
+from reef_jax.judging.intervals import gain_interval
 from reef_jax.store.files import write_text
 
 NONE = "-"
+Side = Sequence[ShownReply]  # One evaluation.
 
 
 class Table(NamedTuple):
@@ -43,15 +44,16 @@ def tables(runs: Sequence[Run]) -> list[Table]:
     """Without the columns and the tables that these runs leave empty."""
     groups = grouped(runs)
     pairs = [
-        {
-            "Runs": f"{second} - {first}",
-            "Difference in points": _between(groups[first], groups[second]),
-        }
+        {"Runs": f"{second} - {first}"} | _between(groups[first], groups[second])
         for first, second in itertools.combinations(groups, 2)
     ]
+    scores = [({"Runs": name} | _scores(own), _is_accuracy(own)) for name, own in groups.items()]
     found = {
-        "Held-out accuracy": [{"Runs": name} | _scores(own) for name, own in groups.items()],
-        "One against another": [pair for pair in pairs if NONE not in pair.values()],
+        "Held-out accuracy": [row for row, is_accuracy in scores if is_accuracy],
+        "Held-out mean reward": [row for row, is_accuracy in scores if not is_accuracy],
+        "One against another": [
+            pair for pair in pairs if set(pair.values()) > {pair["Runs"], NONE}
+        ],
         "Training reward": [{"Runs": name} | _rewards(own) for name, own in groups.items()],
         "Keys that differ": _differing(groups),
         "Spent by a run": [{"Runs": name} | _costs(own) for name, own in groups.items()],
@@ -64,18 +66,23 @@ def tables(runs: Sequence[Run]) -> list[Table]:
     return kept
 
 
+def _is_accuracy(runs: Sequence[Run]) -> bool:
+    return all(run.is_accuracy for run in runs)
+
+
 def _scores(runs: Sequence[Run]) -> dict[str, str]:
     sides = [run.sides for run in runs if run.sides]
     others = [run.other_sides for run in runs if run.other_sides]
     verdicts = [run.audit.verdict if run.audit else "unknown" for run in runs]
+    in_points = _is_accuracy(runs)
     return {
-        "Before": _averaged([accuracy(before) for before, _ in sides], "{:.3f}"),
-        "After, by seed": " / ".join(f"{accuracy(after):.3f}" for _, after in sides) or NONE,
-        "Spread over seeds": _spread([accuracy(after) for _, after in sides]),
-        "Gain in points": _gain(sides),
+        "Before": _averaged([mean_score(before) for before, _ in sides], "{:.3f}"),
+        "After, by seed": " / ".join(f"{mean_score(after):.3f}" for _, after in sides) or NONE,
+        "Spread over seeds": _spread([mean_score(after) for _, after in sides]),
+        "Gain in points" if in_points else "Gain": _gain(sides, in_points),
         "Right number anywhere": _averaged(_values(runs, "anywhere_gain", scale=100), "{:+.1f}"),
-        "Other family, before": _averaged([accuracy(before) for before, _ in others], "{:.3f}"),
-        "Its gain": _gain(others),
+        "Other family, before": _averaged([mean_score(before) for before, _ in others], "{:.3f}"),
+        "Its gain": _gain(others, in_points),
         "Audit": " / ".join(verdicts if len(set(verdicts)) > 1 else verdicts[:1]),
     }
 
@@ -132,26 +139,38 @@ def _averaged(values: Sequence[float], form: str) -> str:
     return form.format(np.mean(values)) if values else NONE
 
 
-def _by_task(sides: Sequence[Sequence[ShownReply]]) -> np.ndarray:
-    scores = np.ma.masked_invalid([[reply.passed for reply in side] for side in sides])
+def _by_task(sides: Sequence[Side]) -> np.ndarray:
+    scores = np.ma.masked_invalid([[reply.score for reply in side] for side in sides])
     return scores.mean(axis=0).filled(np.nan)
 
 
-def _difference(old: Sequence[Sequence[ShownReply]], new: Sequence[Sequence[ShownReply]]) -> str:
-    questions = {tuple(reply.question for reply in side) for side in (*old, *new)}
-    if not old or not new or len(questions) > 1:
+def _difference(old: Sequence[Side], new: Sequence[Side], in_points: bool) -> str:
+    tasks = {tuple((reply.question, reply.gold) for reply in side) for side in (*old, *new)}
+    if not old or not new or len(tasks) > 1:
         return NONE
-    gains = 100 * (_by_task(new) - _by_task(old))
-    gains = gains[~np.isnan(gains)]
-    return "{:+.1f} [{:+.1f}, {:+.1f}]".format(gains.mean(), *student_interval(gains))
+    pairs = np.stack([_by_task(old), _by_task(new)])
+    before, after = pairs[:, ~np.isnan(pairs).any(axis=0)]
+    if not len(before):
+        return NONE
+    figures = np.array([np.mean(after - before), *gain_interval(before, after)])
+    if in_points:
+        return "{:+.1f} [{:+.1f}, {:+.1f}]".format(*100 * figures)
+    return "{:+.3f} [{:+.3f}, {:+.3f}]".format(*figures)
 
 
-def _gain(sides: Sequence[Sequence[Sequence[ShownReply]]]) -> str:
-    return _difference([before for before, _ in sides], [after for _, after in sides])
+def _gain(sides: Sequence[Sequence[Side]], in_points: bool) -> str:
+    return _difference([before for before, _ in sides], [after for _, after in sides], in_points)
 
 
-def _between(first: Sequence[Run], second: Sequence[Run]) -> str:
-    return _difference(*([run.sides[-1] for run in runs if run.sides] for runs in (first, second)))
+def _between(first: Sequence[Run], second: Sequence[Run]) -> dict[str, str]:
+    """The difference of their last scores, if one reward gave both on the same tasks."""
+    cells = {"Difference in points": NONE, "Difference in reward": NONE}
+    if first[0].scored_by == second[0].scored_by:
+        in_points = _is_accuracy([*first, *second])
+        old, new = ([run.sides[-1] for run in runs if run.sides] for runs in (first, second))
+        name = "Difference in points" if in_points else "Difference in reward"
+        cells[name] = _difference(old, new, in_points)
+    return cells
 
 
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
@@ -173,9 +192,11 @@ def main_picture(runs: Sequence[Run]) -> bytes | None:
         left.plot([], color=colour, label=f" {name} (moved: {verdicts})")
         _draw(left, [run.held_out for run in own], colour, end)
         _draw(right, [run.other_family if has_other else run.training for run in own], colour, end)
-    left.set(title="Held-out accuracy", ylim=_from_zero(left))
+    measure = "accuracy" if _is_accuracy(runs) else "mean reward"
+    left.set(title=f"Held-out {measure}", ylim=_from_zero(left))
     if has_other:
-        right.set(title="Accuracy on another family of tasks", ylim=_from_zero(right))
+        title = f"{measure.capitalize()} on another family of tasks"
+        right.set(title=title, ylim=_from_zero(right))
     else:
         right.set(title="Score of each training batch")
     left.legend(frameon=False, loc="lower right")
@@ -221,7 +242,9 @@ def _draw(panel: Axes, seeds: Sequence[Sequence[Point]], colour: str, end: float
 
 def _from_zero(panel: Axes) -> tuple[float, float]:
     """So that a small gain looks small, yet low scores do not leave the panel empty."""
-    return 0, float(np.clip(1.15 * panel.dataLim.ymax, 0.1, 1.02))
+    low, high = panel.dataLim.intervaly
+    top = 1.05 * high if high > 1 else np.clip(1.15 * high, 0.1, 1.02)
+    return min(0.0, 1.05 * low), float(top)
 
 
 def _png(figure: Figure) -> bytes:
@@ -257,7 +280,5 @@ def _samples(run: Run) -> list[tuple[ShownReply, ShownReply]]:
     """The first of each kind, so that losses are shown as readily as gains."""
     kinds: dict[int, list[tuple[ShownReply, ShownReply]]] = {1: [], -1: [], 0: []}
     for before, after in zip(*run.sides, strict=True):
-        kinds[(after.passed > before.passed) - (after.passed < before.passed)].append(
-            (before, after)
-        )
+        kinds[(after.score > before.score) - (after.score < before.score)].append((before, after))
     return [pair for pairs in kinds.values() for pair in pairs[:EACH_KIND]]

@@ -7,17 +7,20 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from reef_jax.checkpoints.audit import Audit, audit
+from reef_jax.core import plugins
 from reef_jax.core.config import flatten
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.experiments.two_loops.schedule import ARMS
+from reef_jax.loop.evaluations import evaluated_steps, examined_sides, reward_texts
 from reef_jax.recipes import stored_changes
+from reef_jax.rollouts.evaluation import Evaluation, Scoring, held_out_rewards
 from reef_jax.store.files import read_json
 from reef_jax.store.metrics import read_metrics, rollout_files
 from reef_jax.store.run_directory import RunDirectory
@@ -31,7 +34,7 @@ class ShownReply(NamedTuple):
     question: str
     gold: str
     text: str
-    passed: float  # The share of the task's scored replies. NaN if there is none.
+    score: float  # The mean over the task's scored replies. NaN if there is none.
 
 
 class Point(NamedTuple):
@@ -53,11 +56,13 @@ class Run:
     other_sides: list[list[ShownReply]]
     settings: Json = field(default_factory=dict)  # Its config, flat.
     rollouts: Sequence[Json] = ()  # One group of its last step.
+    is_accuracy: bool = True  # Otherwise its scores are mean rewards.
+    scored_by: str = ""  # Equal for runs whose held-out scores mean the same.
 
     @property
     def other_family(self) -> list[Point]:
         ends = self.held_out[:1] + self.held_out[-1:]
-        scores = map(accuracy, self.other_sides)
+        scores = map(mean_score, self.other_sides)
         return [Point(end.rollouts, score) for end, score in zip(ends, scores, strict=False)]
 
     def change_by_layer(self) -> dict[tuple[str, int], float]:
@@ -86,13 +91,14 @@ def read_runs(folders: Sequence[str | Path]) -> list[Run]:
         name = path.relative_to(root).as_posix()
         settings = flatten(run.config()) | dict.fromkeys(BY_SEED)
         label = re.sub(r"-seed\d+$", "", path.name)
-        key = json.dumps([label, settings, read_json(run.config_file)["inputs"]])
+        read = _read(run, name)
+        key = json.dumps([label, settings, run.recorded(), read.scored_by])
         groups.setdefault(key, name if label in groups.values() else label)
-        runs.append(_read(run, name, groups[key]))
+        runs.append(replace(read, group=groups[key]))
     return runs
 
 
-def _read(run: RunDirectory, name: str, group: str) -> Run:
+def _read(run: RunDirectory, name: str) -> Run:
     config, history = run.config(), run.releases()
     summary = read_json(run.summary_file) if run.summary_file.exists() else {}
     try:
@@ -109,28 +115,39 @@ def _read(run: RunDirectory, name: str, group: str) -> Run:
     spent = dict(zip([line["step"] for line in lines], _rollouts(lines, receipts), strict=True))
     scores = ((line["step"], line.get("reward/mean", line.get("score/train"))) for line in lines)
     training = [Point(spent[step], score) for step, score in scores if score is not None]
-    stored = (
-        [] if "eval_file" in summary else sorted((run.path / "evaluations").glob("step-*.json"))
-    )
-    steps = [int(path.stem.removeprefix("step-")) for path in stored] or [0, max(spent, default=0)]
-    sides = list(map(_evaluated, stored)) or _examined(run, summary, config.eval.pass_reward)
-    held_out = [
-        Point(spent.get(step, 0), accuracy(side)) for step, side in zip(steps, sides, strict=False)
+    if "eval_file" in summary:
+        steps = [0, max(spent, default=0)]
+        evaluations = examined_sides(run, summary)
+    else:
+        steps = evaluated_steps(run)
+        stored = (read_json(run.evaluation_file(step)) for step in steps)
+        evaluations = [Evaluation.from_stored(config, each) for each in stored]
+    others = examined_sides(run, summary.get("other") or {})
+    sides = list(map(_shown, evaluations))
+    versions = {each.reward_version for each in evaluations}
+    is_accuracy = all(each.is_accuracy for each in (*evaluations, *others))
+    measure = "accuracy" if is_accuracy else "reward"
+    held_out = [Point(point["rollouts"], point[measure]) for point in summary.get("curve", ())]
+    held_out = held_out or [
+        Point(spent.get(step, 0), mean_score(side))
+        for step, side in zip(steps, sides, strict=False)
     ]
     return Run(
         name=name,
-        group=group,
+        group=name,
         summary=summary,
         audit=moved,
         verdict=verdict,
         diff=changes,
-        held_out=[Point(p["rollouts"], p["accuracy"]) for p in summary.get("curve", ())]
-        or held_out,
+        held_out=held_out,
         training=training,
-        sides=[sides[0], sides[-1]] if len(sides) > 1 else [],
-        other_sides=_examined(run, summary.get("other") or {}, config.eval.pass_reward),
+        # A run that stopped while a new reward scored it again has no pair to compare.
+        sides=[sides[0], sides[-1]] if len(sides) > 1 and len(versions) == 1 else [],
+        other_sides=list(map(_shown, others)),
         settings=flatten(config),
         rollouts=_last_group(run),
+        is_accuracy=is_accuracy,
+        scored_by=_scored_by(run, max(versions, default="")),
     )
 
 
@@ -140,8 +157,8 @@ def _last_group(run: RunDirectory) -> list[Json]:
     return [row for row in rows if not row.get("group")]
 
 
-def accuracy(side: Sequence[ShownReply]) -> float:
-    return _mean([reply.passed for reply in side if not math.isnan(reply.passed)])
+def mean_score(side: Sequence[ShownReply]) -> float:
+    return _mean([reply.score for reply in side if not math.isnan(reply.score)])
 
 
 def _mean(values: Sequence[float]) -> float:
@@ -166,25 +183,25 @@ def _rollouts(lines: Sequence[Json], receipts: Mapping[int, int]) -> list[float]
     return list(itertools.accumulate(lines, after, initial=0.0))[1:]
 
 
-def _evaluated(path: Path) -> list[ShownReply]:
-    def passed(task: Json) -> float:
-        return _mean(
-            [p for p, r in zip(task["passed"], task["rewards"], strict=True) if r is not None]
-        )
-
+def _shown(evaluation: Evaluation) -> list[ShownReply]:
     return [
-        ShownReply(task["question"], task["answer"], task["replies"][0], passed(task))
-        for task in read_json(path)["tasks"]
+        ShownReply(task["question"], task["answer"], task["replies"][0], score)
+        for task, score in zip(evaluation.tasks, evaluation.task_scores(), strict=True)
     ]
 
 
-def _examined(run: RunDirectory, summary: Json, bar: float) -> list[list[ShownReply]]:
-    def reply(task: Any) -> ShownReply:
-        first, scores = task["episodes"][0], (episode["score"] for episode in task["episodes"])
-        passed = _mean([score >= bar for score in scores if score is not None])
-        return ShownReply(first["prompt"], task["gold"], first["answer"], passed)
-
-    if "eval_file" not in summary:
-        return []
-    sides = read_json(run.path / summary["eval_file"])["sides"]
-    return [list(map(reply, sides[at])) for at in (0, -1)]
+def _scored_by(run: RunDirectory, version: str) -> str:
+    """All that decides what a held-out score means. A plug-in counts by its text, not its path."""
+    config = run.config()
+    references = [*plugins.members(held_out_rewards(config)), config.env]
+    names = [each.rpartition(":")[2] for each in references]
+    return json.dumps(
+        [
+            names,
+            version or reward_texts(run),
+            () if config.eval.reward else config.reward_weights,
+            Scoring.from_config(config).pass_reward,
+            flatten(config.judge) if "judge" in names else None,
+            config.rollout.max_turns if config.env else None,
+        ]
+    )

@@ -21,12 +21,13 @@ from reef_jax.experiments.two_loops import schedule
 from reef_jax.experiments.two_loops.arm import Arm
 from reef_jax.learning.losses import load_loss
 from reef_jax.loop.agents import SearchPlan
+from reef_jax.loop.evaluations import is_current
 from reef_jax.loop.loop import Loop
 from reef_jax.loop.parts import Parts
 from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.weights import adapter_names
 from reef_jax.recipes import find_recipe
-from reef_jax.rollouts.evaluation import compare_sides, evaluate_side, examine, quoted_tasks
+from reef_jax.rollouts.sealed import compare_sides, evaluate_side, examine, quoted_tasks
 from reef_jax.store.files import exists, read_json, write_json
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import store_tree
@@ -99,7 +100,7 @@ def _other_family(plan: SearchPlan, parts: Parts) -> dict[str, list[Task]]:
     tasks = [task for task in found if key(task) not in seen]
     if len(tasks) < 2:
         raise UserError(f"two_loops.other={settings.other} needs tasks that are not trained on.")
-    plan.env.check(tasks)
+    plan.env.held_out.check(tasks)
     return {"other": tasks}
 
 
@@ -136,7 +137,7 @@ class Examiner:
         if not exists(path) and twin and release.operation == "creation":
             name = f"frozen/evaluations/{family}.json"
             write_json(path, RunDirectory.existing(twin).first_evaluation_for(self.home, name))
-        if not exists(path):
+        if not is_current(self.home, path, self.plan.env.eval_version):
             tasks = self.families[family]
             logger.info("Scoring release %s on %d %s tasks.", release.id, len(tasks), family)
             runner = self.plan.parts(None, arm.endpoint(release)).runner
@@ -153,7 +154,9 @@ class Examiner:
         changes = {}
         for family in self.families:
             sides = [self.side(arm, release, family) for release in (first, last)]
-            write_json(arm.run.path / (name := f"evaluations/{family}.json"), {"sides": sides})
+            name = f"evaluations/{family}.json"
+            version = self.plan.env.eval_version
+            write_json(arm.run.path / name, {"sides": sides, "reward_version": version})
             changes[family] = compare_sides(config, *sides) | {"eval_file": name}
         start = {"step": 0, "release": first.id, "spent": dict.fromkeys(arm.spent, 0)}
         ends = (done for done, turn in zip(arm.turns, turns, strict=True) if turn.ends_round)
@@ -162,7 +165,8 @@ class Examiner:
             score = evaluate_side(
                 config, self.side(arm, history.find(done["release"]), "sealed")
             ).report()
-            loop.draw(done["step"], {"eval/accuracy": score["accuracy"]})
+            drawn = (name for name in ("accuracy", "reward") if score.get(name) is not None)
+            loop.draw(done["step"], {f"eval/{name}": score[name] for name in drawn})
             curve.append({**done["spent"], **score})
         return {
             "steps": arm.step,
