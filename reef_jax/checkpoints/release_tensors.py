@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import json
-import logging
 import os
 import shutil
 import tempfile
@@ -32,9 +31,8 @@ from reef_jax.model.tensor_files import (
     save_file,
     write_tensors,
 )
+from reef_jax.store.heads import find_release
 from reef_jax.store.run_directory import RunDirectory
-
-logger = logging.getLogger(__name__)
 
 
 class ReleaseTensors(NamedTuple):
@@ -99,7 +97,8 @@ def find_base(name: str, revision: str | None = None, *, weights: bool = True) -
     if hosts.in_step():
         raise UserError(f"Several hosts cannot merge {name}. Use `reef-jax export` first.")
     if is_run:
-        release = (run := RunDirectory.existing(path)).releases().find(revision or "head")
+        run = RunDirectory.existing(path)
+        release = find_release(run, revision or "head")
         pinned, made = release.id, f"{release.weights}"
         write = functools.partial(_write_release, run.weights, release.weights, dtype="float32")
     else:
@@ -194,12 +193,9 @@ def _write_adapter(
     out: Path, base: BaseModel, adapter: NamedTensors, lora: Lora, dtype: str
 ) -> None:
     prefix = "base_model.model.model."
-    try:
-        prefix += "language_model." * is_multimodal(
-            find_base(base.name, base.revision, weights=False).path
-        )
-    except UserError:
-        logger.warning("%s is out of reach, and is taken for a text-only model.", base.name)
+    # The base's layout decides the tensors' names, so without it there is no export.
+    if is_multimodal(find_base(base.name, base.revision, weights=False).path):
+        prefix += "language_model."
     renamed = ((prefix + name.removeprefix("model."), each.astype(dtype)) for name, each in adapter)
     save_file(out / "adapter_model.safetensors", renamed)
     config = {

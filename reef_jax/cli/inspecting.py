@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 from reef_jax.cli.arguments import Commands, add_command, printable
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import UserError
-from reef_jax.core.releases import DEFAULT_SCENARIO
+from reef_jax.core.releases import DEFAULT_SCENARIO, Release
 from reef_jax.core.reply_format import with_calls_as_text
 from reef_jax.recipes import stored_changes
+from reef_jax.store.heads import find_release
 from reef_jax.store.metrics import read_rollouts, rollout_files
 from reef_jax.store.records import DAY, Records
 from reef_jax.store.releases import ReleaseHistory
@@ -89,8 +90,8 @@ def _of_releases(options: argparse.Namespace) -> "Audit":
     from reef_jax.checkpoints.audit import audit as compare
 
     run = RunDirectory.existing(options.workdir)
-    history = run.releases(options.scenario)
-    before, after = history.find(options.before or "first"), history.find(options.after or "head")
+    before = find_release(run, options.before or "first", options.scenario)
+    after = find_release(run, options.after or "head", options.scenario)
     return compare(run.weights, before, after)
 
 
@@ -108,7 +109,7 @@ def _add_history(commands: Commands) -> None:
         "--diff", metavar="R", nargs="+", help="how R changed its parent's files, or R to another"
     )
     exporting.add_argument("out", metavar="OUT", help="a new or empty folder")
-    exporting.add_argument("--release", metavar="R", default="head")
+    exporting.add_argument("--release", metavar="R", help="default: the head")
     exporting.add_argument("--adapter", action="store_true", help="a PEFT adapter, not merged")
     exporting.add_argument("--harness", action="store_true", help="its files, not its weights")
     exporting.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
@@ -129,10 +130,12 @@ def releases(options: argparse.Namespace) -> None:
         print(json.dumps([dataclasses.asdict(r) | {"current": r == head} for r in history.all()]))
         return
     for release in history.all():
-        accuracy, source = release.evidence.get("eval/accuracy"), release.evidence.get("from")
+        source = release.evidence.get("from")
+        scores = ((name, release.evidence.get(f"eval/{name}")) for name in ("accuracy", "reward"))
+        known = [f"  {name} {score:.3f}" for name, score in scores if score is not None]
         print(
             f"{release.id:<14}{release.operation:<10}step {release.step}"
-            + (f"  accuracy {accuracy:.3f}" if accuracy is not None else "")
+            + "".join(known[:1])
             + (f"  {printable(why)}" if (why := release.evidence.get("reason")) else "")
             + (f"  from {source}" if source else "")
             + (f"  {len(release.receipts)} receipts" if release.receipts else "")
@@ -153,7 +156,9 @@ def _diff(run: RunDirectory, history: ReleaseHistory, names: list[str]) -> str:
 def export(options: argparse.Namespace) -> None:
     """Write a release as a Hugging Face folder, a PEFT adapter, or a harness folder."""
     run = RunDirectory.existing(options.workdir)
-    release = run.releases(options.scenario).find(options.release)
+    release = find_release(run, options.release or "head", options.scenario)
+    if not options.release:
+        _refuse_if_worse(run, release)
     # A search's product is its files. Its weights are those that it was given.
     if options.harness or stored_changes(run) == "files":
         export_tree(options.out, open_tree(run.files, release.files))
@@ -165,6 +170,20 @@ def export(options: argparse.Namespace) -> None:
         if release.files:
             print("These weights go with harness files, which `export --harness` writes.")
     print(f"Wrote release {release.id} to {options.out}")
+
+
+def _refuse_if_worse(run: RunDirectory, head: Release) -> None:
+    from reef_jax.loop.evaluations import before_and_after
+    from reef_jax.rollouts.evaluation import compare
+
+    sides = before_and_after(run, head)
+    change = compare(*sides) if sides else {}
+    if change.get("eval_size") and change["eval_gain_interval"][1] < 0:
+        raise UserError(
+            "The head is significantly worse than the run's start: on {eval_size} held-out tasks "
+            "its {eval_measure} fell from {eval_before:.3f} to {eval_after:.3f}. ".format(**change)
+            + f"To export it all the same, give --release={head.id}."
+        )
 
 
 def _add_rollouts(commands: Commands) -> None:

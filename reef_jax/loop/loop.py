@@ -12,7 +12,7 @@ import itertools
 import json
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from ml_collections import ConfigDict
@@ -36,6 +36,8 @@ class Report(NamedTuple):
     labels: Mapping[str, str] = {}  # For its line in metrics.jsonl.
     texts: Mapping[str, str] = {}  # For TensorBoard.
     rollouts: Iterable[Json] = ()
+    # What may fail without costing the step, such as its evaluation. It runs after the save.
+    afterwards: Callable[["Loop"], None] = lambda loop: None
 
 
 class Stage(Protocol):
@@ -59,20 +61,13 @@ class Loop:
             self.catch_up(None)
 
     def step(self, stage: Stage, given: Any = None) -> None:
-        try:
-            with self._traced_on_demand():
-                candidate = stage.propose(given)
-        except Exception as error:
-            cluster = hosts.in_step()
-            if cluster and error is not cluster.shared_error and not isinstance(error, UserError):
-                cluster.abandon(error)
-            # SIGTERM, or a broken plug-in, costs no step.
-            if isinstance(error, RunError | UserError):
-                stage.save(is_stopping=True)
-            raise
+        with _saving_on_failure(stage), self._traced_on_demand():
+            candidate = stage.propose(given)
         if report := stage.commit(candidate):
             self._write(report)
             stage.save()
+            with _saving_on_failure(stage):
+                report.afterwards(self)
 
     @hosts.on_leader
     def catch_up(self, last: Report | None) -> None:
@@ -84,6 +79,12 @@ class Loop:
     def draw(self, step: int, metrics: Metrics) -> None:
         self._log.board.draw(step, metrics)
         self._mirror(step, metrics)
+
+    @hosts.on_leader
+    def amend(self, step: int, metrics: Metrics, *, in_place_of: str = "") -> None:
+        """Adds figures to a step that is logged, and drops those whose names have that prefix."""
+        _amend(self._run.metrics_file, step, metrics, in_place_of)
+        self.draw(step, metrics)
 
     def close(self) -> None:
         if self._wandb:
@@ -146,6 +147,33 @@ class Loop:
         with jax.profiler.trace(run.tensorboard, profiler_options=options):
             yield
         logger.info("A trace of this step is in %s.", run.path / "tensorboard" / "plugins")
+
+
+@contextlib.contextmanager
+def _saving_on_failure(stage: Stage) -> Iterator[None]:
+    """So that SIGTERM, or a broken plug-in, costs no step."""
+    try:
+        yield
+    except Exception as error:
+        cluster = hosts.in_step()
+        if cluster and error is not cluster.shared_error and not isinstance(error, UserError):
+            cluster.abandon(error)
+        if isinstance(error, RunError | UserError):
+            stage.save(is_stopping=True)
+        raise
+
+
+def _amend(path: Any, step: int, metrics: Metrics, in_place_of: str) -> None:
+    from reef_jax.store.files import write_text
+
+    lines = read_metrics(path)
+    for at, line in enumerate(lines):
+        if line["step"] == step:
+            kept = {
+                k: v for k, v in line.items() if not (in_place_of and k.startswith(in_place_of))
+            }
+            lines[at] = kept | metrics
+    write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
 
 
 def _scenario(labels: Mapping[str, Any]) -> str:

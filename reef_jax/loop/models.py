@@ -36,6 +36,7 @@ from reef_jax.sampling.held_weights import HeldWeights, should_unroll
 from reef_jax.sampling.local_endpoint import LocalEndpoint
 from reef_jax.sampling.sampler import Sampler, default_cache_tokens
 from reef_jax.sampling.slots import Decode
+from reef_jax.store.heads import find_release
 from reef_jax.store.run_directory import RunDirectory
 
 
@@ -222,7 +223,7 @@ def open_for_sampling(
     prepare_runtime()
     check_config(config)
     directory = RunDirectory.existing(workdir)
-    stored = directory.releases().find(release).weights
+    stored = find_release(directory, release).weights
     model = open_model(config, stored.lora, stored.base)
     tensors, adapter = open_release(directory.weights, stored)
     dtype = model.policy.settings.dtype

@@ -140,15 +140,13 @@ class Trainer:
     def finish(self) -> Json:
         """Releases, evaluates and audits the present weights, closes, and returns the summary."""
         loop, self.config.steps = self._started(), self.steps
-        if self._run.releases().find(self._stage.progress.release).step != self.steps:
-            self._stage.release(self.history[-1])
-        self._stage.save(is_stopping=True)
+        self._stage.save()
         write_json(self._run.summary_file, summary := self._stage.finish(loop))
         self.close()
         return summary
 
     def close(self) -> None:
-        """Saves a checkpoint, and frees the run directory."""
+        """Saves a checkpoint, releases the present weights, and frees the run directory."""
         if not self.is_closed:
             self.is_closed = True
             with self._stack:

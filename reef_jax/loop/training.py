@@ -1,7 +1,7 @@
-"""A weight recipe on tasks, as a stage of the loop: sample, update, evaluate, release, save."""
+"""A weight recipe on tasks, as a stage of the loop: sample, update, save, evaluate, release."""
 
-import contextlib
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,12 +13,13 @@ from tqdm import tqdm
 
 from reef_jax.checkpoints.audit import audit
 from reef_jax.checkpoints.training import Checkpoints
-from reef_jax.core import hosts, plugins, preemption
+from reef_jax.core import hosts, plugins
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError
 from reef_jax.core.records import Group, Metrics, Sample
 from reef_jax.learning.batches import RowShape
 from reef_jax.learning.learner import Learner, TrainState
+from reef_jax.loop.evaluations import evaluated_steps, is_current, set_aside
 from reef_jax.loop.loop import Loop, Report
 from reef_jax.loop.models import make_learner
 from reef_jax.loop.parts import Parts
@@ -71,6 +72,7 @@ def _sample_and_update(
     weights = learner.weights(state)
     fresh = rollouts.fresh if rollouts else {}
     fresh.clear()
+    recipe.drawn_until = cursor
     with recipe_code(recipe.config):
         batch = recipe.sample(weights, cursor)
     drawn_now = fresh.get(id(weights), ())
@@ -91,7 +93,9 @@ def _sample_and_update(
         "time/step": ended - started,
         "speed/tokens_per_s": metrics.get("tokens/sampled", 0) / (ended - started),
     }
-    batch = batch._replace(cursor=batch.cursor or cursor + len(batch.groups))
+    if not batch.cursor:
+        taken = max(recipe.drawn_until - cursor, len(batch.groups))
+        batch = batch._replace(cursor=cursor + (taken or recipe.config.rollout.prompts))
     return state, batch, learned | metrics | timing
 
 
@@ -124,6 +128,7 @@ class Training:
             self.progress = Progress(**saved)
         self.learner.row_shapes += hosts.rebuilt(list[RowShape], self.progress.row_shapes)
         self.progress.row_shapes = self.learner.row_shapes
+        self._is_unreleased = self._take_up_own_release()
 
     def close(self) -> None:
         self._bar.close()
@@ -134,11 +139,13 @@ class Training:
         config, progress = self.config, self.progress
         with recipe_code(config):
             self.recipe.prepare(loop.draw)
-        if progress.step == 0 and self._evaluator:
-            loop.draw(0, self._first_evaluation())
+        if self._evaluator:
+            self._update_evaluations(loop, self._evaluator)
         if progress.step == 0 and (measured := self._measure()):
             progress.measured_before = measured
             loop.draw(0, measured)
+        if self._is_unreleased or self._lacks_evaluation():  # A fault came after the save.
+            self._conclude(loop, {})
         if self.has_more():
             self._take_up_rollback()
             is_shown = has_bar and hosts.is_leader()
@@ -164,30 +171,51 @@ class Training:
         (batch, metrics), progress = candidate, self.progress
         progress.step, progress.cursor = progress.step + 1, batch.cursor
         progress.version += int(metrics["updates/applied"])
+        self._is_unreleased = True
         self._watch(metrics)
         metrics["version"] = progress.version
         if reward := self._env.reward:
             metrics |= reward.take_seconds()
-        if self._is_due(self.config.eval.every):
-            with contextlib.suppress(preemption.PreemptedError):  # The step is still saved.
-                metrics |= self._measure() | (self._evaluate() if self._evaluator else {})
-        self.release(metrics)
         self._bar.set_postfix(
             {name: metrics.get(f"{name}/mean") for name in ("reward", "length")}, refresh=False
         )
         self._bar.update()
         texts = {"samples": _transcript(batch.groups[0])} if batch.groups else {}
-        return Report(progress.step, metrics, texts=texts, rollouts=_rows(batch))
+
+        def afterwards(loop: Loop) -> None:
+            self._check_finite()
+            self._conclude(loop, metrics)
+
+        return Report(progress.step, metrics, {}, texts, _rows(batch), afterwards)
+
+    def _conclude(self, loop: Loop, metrics: Metrics) -> None:
+        """Evaluates and releases the last step, where either is due."""
+        if self._is_due(self.config.eval.every):
+            self._saves.wait()  # An evaluation may take the process down with it.
+            figures = self._measure() | (self._evaluate() if self._evaluator else {})
+            if figures:
+                loop.amend(self.logged_step, figures)
+            metrics = metrics | figures
+        if self._is_due(self.config.release.every):
+            self.release(metrics)
+
+    @property
+    def logged_step(self) -> int:
+        return self.progress.step
 
     def release(self, evidence: Metrics) -> None:
-        if self._is_due(self.config.release.every):
-            progress, others = self.progress, self.recipe.auxiliary_models()
+        """Publishes the present weights, unless a release has them."""
+        if self._is_unreleased:
+            progress = self.progress
+            others = self.recipe.auxiliary_models()
             made = self.publisher.publish(
-                progress.step, self.state.params, others, evidence, after=progress.release
+                progress.step, self.state.params, others, _finite(evidence), after=progress.release
             )
             progress.release = made.id
+            self._is_unreleased = False
 
     def save(self, *, is_stopping: bool = False) -> None:
+        """A run that stops also releases its weights, since `export` and `eval` read releases."""
         is_new = self.progress.step > (self._saves.latest_step() or 0)
         if is_new and (is_stopping or self._is_due(self.config.checkpoint.every)):
             self.run.push()  # A checkpoint must never be ahead of the log.
@@ -195,21 +223,32 @@ class Training:
             self._saves.save(
                 self.progress.step, self._with(arrays), asdict(self.progress) | {"recipe": notes}
             )
+        if is_stopping:
+            self._saves.wait()
+            self.release({})
 
     def finish(self, loop: Loop) -> Json:
         """Its `summary.json`."""
         run, progress = self.run, self.progress
         self._bar.close()
+        self._check_finite()
         scores: Json = {"eval_size": 0, "eval_before": None, "eval_after": None}
+        evidence: Metrics = {}
         if self._evaluator:
             if not exists(run.evaluation_file(progress.step)):
-                loop.draw(progress.step, self._evaluate())
-            stored = (read_json(run.evaluation_file(step)) for step in (0, progress.step))
+                evidence = self._evaluate()
+                loop.amend(progress.step, evidence)
             label = set_label(eval_names(self.config.data)[0])
-            scores = compare_sets(label, *(Evaluation(**content) for content in stored))
+            scores = compare_sets(label, *map(self._stored_evaluation, (0, progress.step)))
+        self._is_unreleased = run.releases().find(progress.release).step != progress.step
+        self.release(evidence)
         if before := progress.measured_before:
-            after = self._measure()
-            scores["measured"] = {k: {"before": v, "after": after[k]} for k, v in before.items()}
+            after = _finite(self._measure())
+            scores["measured"] = {
+                name: {"before": value, "after": after[name]}
+                for name, value in _finite(before).items()
+                if name in after
+            }
         self._saves.wait()
         for name, (weights, digest) in self._frozen.items():  # The audit reads only their files.
             if hash_in_memory(weights) != digest:
@@ -235,12 +274,6 @@ class Training:
         config, progress = self.config, self.progress
         streak = progress.non_finite_streak + bool(metrics["updates/non_finite"])
         progress.non_finite_streak = 0 if metrics["updates/applied"] else streak
-        if progress.non_finite_streak >= config.optimizer.max_skipped:
-            raise RunError(
-                f"The gradient was not finite in {streak} steps in a row, up to step "
-                f"{progress.step}. None of them changed the weights. Check the scale of the "
-                "rewards, or lower optimizer.learning_rate."
-            )
         is_flat = metrics.get("groups/no_spread") == 1 and not (
             config.process.scorer or config.rollout.whiten or metrics.get("teacher/divergence")
         )
@@ -252,6 +285,26 @@ class Training:
                 self._steps_without_spread,
             )
 
+    def _check_finite(self) -> None:
+        progress = self.progress
+        if progress.non_finite_streak >= self.config.optimizer.max_skipped:
+            raise RunError(
+                f"The gradient was not finite in {progress.non_finite_streak} steps in a row, up "
+                f"to step {progress.step}. None of them changed the weights. Check the scale of "
+                "the rewards, or lower optimizer.learning_rate."
+            )
+
+    def _take_up_own_release(self) -> bool:
+        """Finds the release that followed the checkpoint. True if the history has none so new."""
+        history = self.run.releases()
+        progress = self.progress
+        later = history.since(progress.release)
+        for release in later:
+            if release.operation == "training" and release.step == progress.step:
+                progress.release = release.id
+                break
+        return not later and history.find(progress.release).step < progress.step
+
     def _take_up_rollback(self) -> None:
         """Training continues from the head. The optimiser's moments belong to other weights."""
         later = self.run.releases().since(self.progress.release)
@@ -260,14 +313,49 @@ class Training:
             self.state = self.learner.init(self.publisher.load(moved.weights))
             self.progress.release = moved.id
 
-    def _first_evaluation(self) -> Metrics:
-        assert self._evaluator
+    def _update_evaluations(self, loop: Loop, evaluator: Evaluator) -> None:
+        """Makes the first evaluation, and has today's reward score those of an earlier one."""
+        run = self.run
+        if self.progress.step == 0:
+            self._first_evaluation(loop, evaluator)
+        for step in evaluated_steps(run):
+            path = run.evaluation_file(step)
+            if step > self.progress.step:  # That step was not saved, and is taken again.
+                hosts.on_leader(path.unlink)()
+            elif not is_current(run, path, evaluator.env.version):
+                logger.info("The reward has changed, so step %d is scored again.", step)
+                evaluation = self._scored_again(step, evaluator)
+                loop.amend(step, evaluation.metrics() if evaluation else {}, in_place_of="eval/")
+                set_aside(path, evaluation)
+
+    def _scored_again(self, step: int, evaluator: Evaluator) -> Evaluation | None:
+        """None if that needs new episodes, and the step's weights are gone."""
+        stored = self._stored_evaluation(step)
+        if evaluator.can_score_again(stored):
+            return evaluator.score_again(stored)
+        if step == self.progress.step:
+            return evaluator(self.learner.weights(self.state))
+        releases = hosts.on_leader(self.run.releases().all)()
+        if release := next((each for each in releases if each.step == step), None):
+            state = self.state._replace(params=self.publisher.load(release.weights))
+            return evaluator(self.learner.weights(state))
+        return None
+
+    def _first_evaluation(self, loop: Loop, evaluator: Evaluator) -> None:
         if twin := self.config.eval.before_from:
             stored = RunDirectory.existing(twin).first_evaluation_for(self.run)
-            write_json(self.run.evaluation_file(0), stored)
-            return Evaluation(**stored).metrics()
-        logger.info("Scoring %d held-out tasks.", len(self._evaluator.prompts))
-        return self._evaluate()
+            write_json(self.run.evaluation_file(0), {"reward_version": ""} | stored)
+            loop.draw(0, self._stored_evaluation(0).metrics())
+        else:
+            logger.info("Scoring %d held-out tasks.", len(evaluator.prompts))
+            loop.draw(0, self._evaluate())
+
+    def _lacks_evaluation(self) -> bool:
+        is_due = self._evaluator and self._is_due(self.config.eval.every)
+        return bool(is_due) and not exists(self.run.evaluation_file(self.progress.step))
+
+    def _stored_evaluation(self, step: int) -> Evaluation:
+        return Evaluation.from_stored(self.config, read_json(self.run.evaluation_file(step)))
 
     def _measure(self) -> Metrics:
         with recipe_code(self.config):
@@ -276,8 +364,13 @@ class Training:
     def _evaluate(self) -> Metrics:
         assert self._evaluator
         evaluation = self._evaluator(self.learner.weights(self.state))
-        write_json(self.run.evaluation_file(self.progress.step), vars(evaluation))
+        write_json(self.run.evaluation_file(self.progress.step), evaluation.stored())
         return evaluation.metrics()
+
+
+def _finite(metrics: Metrics) -> Metrics:
+    """Those that JSON can hold."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 def _rows(batch: Batch) -> Iterator[Json]:

@@ -69,7 +69,7 @@ def refuse(*cases: tuple[Any, str]) -> None:
 class Batch(NamedTuple):
     samples: list[Sample]
     groups: Sequence[Group] = ()  # All that were sampled, trained on or not.
-    cursor: int = 0  # Tasks taken since the run began.
+    cursor: int = 0  # Tasks taken since the run began. 0 goes on after those that were drawn.
     metrics: Metrics = {}
 
 
@@ -90,6 +90,7 @@ class WeightRecipe(Recipe):
     reads_targets: ClassVar[bool] = False  # It samples no reply to a training task.
     is_asynchronous: ClassVar[bool] = False  # Its rollouts go on during an update.
     compares_groups: ClassVar[bool] = False  # It reads rollout.advantage and process.scorer.
+    drawn_until = 0  # The cursor after the last task that this step has taken.
 
     def __init__(self, config: ConfigDict, prompts: Sequence[Prompt], rollouts: Rollouts) -> None:
         self.config, self.prompts, self.rollouts = config, prompts, rollouts
@@ -110,6 +111,7 @@ class WeightRecipe(Recipe):
     def batch_at(self, cursor: int) -> tuple[list[Prompt], int, SamplingSettings, tuple[int, ...]]:
         config, rollout = self.config, self.config.rollout
         prompts = shuffled_slice(self.prompts, config.seed, cursor, rollout.prompts)
+        self.drawn_until = max(self.drawn_until, cursor + len(prompts))
         seed, settings = (config.seed, Stream.ROLLOUT, cursor), sampling_settings(config.sampling)
         return prompts, rollout.group_size, settings, seed
 
@@ -214,6 +216,10 @@ class WeightRecipe(Recipe):
             if cls.sample is WeightRecipe.sample:
                 raise plugins.refusal(name, cls, "must define sample(self, weights, cursor)")
             plugins.check_takes(name, cls.sample, "self", "weights", "cursor")
+            remembers = cls.remember is not WeightRecipe.remember
+            if remembers != (cls.recall is not WeightRecipe.recall):
+                cause = "must define both remember and recall, or a resume would reset its state"
+                raise plugins.refusal(name, cls, cause)
         check_update(config)
         refuse(
             (

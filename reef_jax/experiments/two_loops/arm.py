@@ -264,6 +264,14 @@ class TrainingTurn(Training):
         logger.info("%d of %d rollouts: reward %s", self._arm.spent["rollouts"], budget, reward)
         return self._arm.reported(report, "weights")
 
+    @property
+    def logged_step(self) -> int:
+        return self._arm.step
+
+    def _take_up_own_release(self) -> bool:
+        """An arm's releases count the steps of both loops, and its turns say which is whose."""
+        return False
+
     def release(self, evidence: Metrics) -> None:
         """Only at the turn's end."""
 
