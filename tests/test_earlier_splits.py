@@ -56,6 +56,18 @@ def test_a_run_is_never_scored_on_rows_of_its_file_that_it_trained_on(tmp_path):
         held_out_of_run(data_of(settings), recorded)
 
 
+def test_more_of_a_held_out_file_adds_no_task_that_was_trained_on(tmp_path):
+    rows = [{"question": f"q{n}", "answer": n} for n in range(9)]
+    settings = {
+        "data.train": tiny.write_lines(tmp_path / "train.jsonl", rows[:5]),
+        "data.eval": tiny.write_lines(tmp_path / "eval.jsonl", rows[1:]),
+        "data.eval_size": 2,
+    }
+    _, recorded = splits_of_run(data_of(settings), {})
+    tasks, _ = held_out_of_run(data_of(settings | {"data.eval_size": 7}), recorded)
+    assert [task.answer for task in tasks] == ["1", "2", "5", "6", "7"]
+
+
 @pytest.mark.parametrize(
     ("text", "change"),
     [

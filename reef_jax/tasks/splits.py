@@ -183,10 +183,10 @@ def _is_the_training_file(data: ConfigDict, name: str) -> bool:
     return source.has_one_split and train.has_one_split and source.is_same(train)
 
 
-def _unrelated(tasks: Sequence[Task], held_out: Sequence[Task], key: TaskKey) -> list[Task]:
-    """The tasks that neither repeat, begin nor continue a held-out one."""
-    whole = set(map(key, held_out))
-    begun = whole.union(*map(key.prefixes, held_out))
+def _unrelated(tasks: Sequence[Task], others: Sequence[Task], key: TaskKey) -> list[Task]:
+    """The tasks that neither repeat, begin nor continue one of the others."""
+    whole = set(map(key, others))
+    begun = whole.union(*map(key.prefixes, others))
     return [t for t in tasks if key(t) not in begun and whole.isdisjoint(key.prefixes(t))]
 
 
@@ -249,27 +249,48 @@ def held_out_of_run(
 ) -> tuple[list[Task], dict[str, list[Task]]]:
     """The first set of `data.eval` and the others by label, to score what a run has trained.
 
-    Of the training file, only what the run itself held out may be scored, since it trained on the
-    rest. So there a larger `data.eval_size` gives no more tasks.
+    A larger `data.eval_size` than the run's own never adds a task that the run trained on.
     """
     name = eval_names(data)[0]
     own = recorded.get("data.eval", "")
-    is_training_file = _is_the_training_file(data, name)
     for rules in _every_releases_rules(data, has_env) if own else ():
-        size = int(own.partition(" ")[0]) if is_training_file else data.eval_size
-        with contextlib.suppress(UserError):
-            tasks = replace(rules, eval_size=size).held_out(name).held_out
-            if tasks and fingerprint(tasks) == own:
-                _warn_of_earlier_rules(tasks)
-                others = {label: each.held_out for label, each in rules.other_sets().items()}
-                return tasks[: data.eval_size], others
+        as_run = replace(rules, eval_size=int(own.partition(" ")[0]))
+        try:
+            tasks = as_run.held_out(name).held_out
+        except UserError:
+            continue
+        if tasks and fingerprint(tasks) == own:
+            _warn_of_earlier_rules(tasks)
+            return _untrained_sets(rules, as_run, tasks)
     tasks = load_held_out(data, has_env=has_env)
-    if own and is_training_file:
+    if own and _is_the_training_file(data, name):
         raise UserError(
             f"{name} does not give the tasks that this run held out ({own}), so those that it "
             "gives may have been trained on. Restore the file, or name another in data.eval."
         )
     return tasks, load_other_sets(data, has_env=has_env)
+
+
+def _untrained_sets(
+    rules: _Rules, as_run: _Rules, own: list[Task]
+) -> tuple[list[Task], dict[str, list[Task]]]:
+    """The sets that `rules` hold out, without what a run trained on that held out only `own`."""
+    name = eval_names(rules.data)[0]
+    others = {label: each.held_out for label, each in rules.other_sets().items()}
+    if _is_the_training_file(rules.data, name):  # The run trained on all the rest of it.
+        return own[: rules.eval_size], others
+    tasks = rules.held_out(name).held_out
+    if len(tasks) <= len(own):
+        return tasks, others
+    trained = as_run.splits().train
+
+    def untrained(asked: list[Task]) -> list[Task]:
+        kept = _unrelated(asked, trained, rules.key_for([*asked, *trained]))
+        if len(kept) < len(asked):
+            logger.warning("%d tasks were trained on, and are not scored.", len(asked) - len(kept))
+        return kept
+
+    return untrained(tasks), {label: untrained(each) for label, each in others.items()}
 
 
 def _warn_of_earlier_rules(tasks: Sequence[Task]) -> None:
