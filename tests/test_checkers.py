@@ -1,6 +1,7 @@
 """A task's checker passes only by reaching its end, whatever the program that it runs does."""
 
 import pytest
+import searches
 
 import reef_jax
 from reef_jax.core.errors import RunError
@@ -84,3 +85,11 @@ def test_a_checker_that_never_began_is_a_fault_and_not_a_zero(score, monkeypatch
     monkeypatch.setattr(checkers, "PROGRAM", "import a_module_that_is_missing")
     with pytest.raises(RunError, match="did not start"):
         score("pass", "")
+
+
+def test_an_episode_whose_program_prints_its_callers_constants_scores_0(tmp_path):
+    with searches.open_lab(tmp_path) as lab:
+        searches.write_tasks(tmp_path / "sealed.jsonl", range(900, 902), checker=IN_PROCESS)
+        lab.policy.answer = lambda body: searches.completion(WRONG + TRICKS["constants"])
+        summary = lab.run("reefine", [], {"search.frozen": True, "data.eval_size": 2})
+    assert summary["eval_after"] == 0

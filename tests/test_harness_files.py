@@ -88,3 +88,20 @@ def test_an_outside_agent_finds_the_picture_and_can_run_the_script(lab, tmp_path
     agent = OutsideAgent(config, load_harness(str(tmp_path / "seed")))
     episode = agent.run([{"role": "user", "content": "Go."}], tmp_path, seed=0, log=print)
     assert episode.answer.split() == ["ran", "16"]
+
+
+def test_a_steps_release_keeps_the_picture_and_the_script(lab, cli, tmp_path):
+    answers = [searches.completion("```\nHINT HINT HINT HINT\n```")] * 3
+    lab.run("gepa", answers, {"search.kinds": ("rules",)})
+    assert cli("export", lab.workdir, tmp_path / "out").code == 0
+    assert "HINT" in (tmp_path / "out" / "rules.md").read_text()
+    assert_is_whole(tmp_path / "out")
+
+
+def test_a_nan_among_a_harness_recipes_metrics_does_not_stop_it(lab):
+    class Odd(reef_jax.HarnessRecipe):
+        def step(self, step):
+            step.metrics["odd"] = float("nan")
+
+    lab.run(Odd, [])
+    assert '"odd": null' in (lab.workdir / "metrics.jsonl").read_text()

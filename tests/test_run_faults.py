@@ -149,12 +149,12 @@ def test_a_run_goes_on_with_other_memory_settings_a_damaged_log_and_the_callers_
     assert "metrics.jsonl, line 1 is damaged" in cli("report", run).err
 
 
-def test_a_harness_folder_loads_with_what_people_keep_beside_it(tmp_path, caplog):
+def test_a_harness_folder_loads_with_what_people_keep_beside_it(tmp_path):
     kept = {
         "rules.md": "Be brief.".encode("utf-16"),
         "skills/sums/SKILL.md": searches.skill("sums").encode(),
         "skills/sums/scripts/__init__.py": b"",
-        "skills/sums/scripts/add up.py": "# café".encode("cp1252"),
+        "skills/sums/scripts/add up.py": "# café".encode(),
     }
     left = dict.fromkeys(["README.md", "rules.md~", "rules.md.bak", "#rules.md#", "LICENSE"], b"x")
     left |= {"extensions/__pycache__/f.cpython-311.pyc": b"\xa7\r\r\n\0", "skills/README.md": b"x"}
@@ -164,7 +164,7 @@ def test_a_harness_folder_loads_with_what_people_keep_beside_it(tmp_path, caplog
         (tmp_path / name).write_bytes(content)
     harness = load_harness(str(tmp_path))
     assert (set(harness.files), harness.rules) == (set(kept), "Be brief.")
-    assert "plot.png is not text" in caplog.text
+    assert list(harness.files.binaries) == ["skills/sums/plot.png"]
     (tmp_path / "rule.md").write_text("A misspelt name.")
     with pytest.raises(UserError, match="has no place"):
         load_harness(str(tmp_path))

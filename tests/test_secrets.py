@@ -155,3 +155,21 @@ def test_a_run_with_the_earlier_defaults_resumes(tmp_path):
         assert as_stored(run.config())["eval"]["pass_reward"] == 1.0
         with pytest.raises(UserError, match=r"agent\.tools was"):
             run.check_resumable(reef_jax.load_config(name, {"agent.tools": ("python",)}))
+
+
+def test_eval_asks_for_the_key_again_and_a_report_does_not_show_it(lab, cli):
+    url = f"{lab.policy.url}?code={KEY}"
+    own = {"endpoint.url": url, "search.frozen": True, "data.eval_size": 4}
+    lab.run("reefine", [], own)
+    calls = len(lab.policy.calls)
+    refused = cli("eval", f"--workdir={lab.workdir}")
+    assert refused.code == 2
+    assert "endpoint.url holds a secret" in refused.err
+    assert len(lab.policy.calls) == calls
+    assert cli("eval", f"--workdir={lab.workdir}", f"--config.endpoint.url={url}").code == 0
+
+    stored = read_json(lab.workdir / "config.json")
+    stored["config"]["endpoint"]["url"] = url  # As an earlier release stored it.
+    write_json(lab.workdir / "config.json", stored)
+    assert cli("report", lab.workdir).code == 0
+    assert KEY not in (lab.workdir / "report.html").read_text()

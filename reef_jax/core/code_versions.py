@@ -13,7 +13,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from reef_jax.core import plugins
-from reef_jax.core.config import flatten
+from reef_jax.core.secrets import masked_config
 
 OUR_PACKAGE = Path(__file__).resolve().parents[1]
 INSTALLED = {"site-packages", "dist-packages"}
@@ -30,7 +30,7 @@ def code_version(references: Iterable[str], config: ConfigDict) -> str:
             target = plugins.find("reward", reference)
             parts.append([plugins.name_of(target), *_texts_behind(target)])
             if _takes_config(target):
-                parts.append(flatten(config.user))
+                parts.append(masked_config(config.user, "user."))
     if not parts:
         return ""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

@@ -22,6 +22,7 @@ from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Metrics
 from reef_jax.core.releases import DEFAULT_SCENARIO
+from reef_jax.core.secrets import masked_config
 from reef_jax.store.metrics import MetricsLog, read_metrics, rollout_files, write_rollouts
 from reef_jax.store.run_directory import RunDirectory
 
@@ -83,7 +84,7 @@ class Loop:
     @hosts.on_leader
     def amend(self, step: int, metrics: Metrics, *, in_place_of: str = "") -> None:
         """Adds figures to a step that is logged, and drops those whose names have that prefix."""
-        _amend(self._run.metrics_file, step, metrics, in_place_of)
+        self._log.amend(step, metrics, in_place_of)
         self.draw(step, metrics)
 
     def close(self) -> None:
@@ -103,7 +104,7 @@ class Loop:
                     name=self._run.path.name,
                     id=hashlib.sha256(str(self._run.path).encode()).hexdigest()[:16],
                     dir=self._run.disk,
-                    config=json.loads(json.dumps(self._config.to_dict())),
+                    config=json.loads(json.dumps(masked_config(self._config))),
                     resume="allow",
                     reinit="create_new",
                 )
@@ -161,19 +162,6 @@ def _saving_on_failure(stage: Stage) -> Iterator[None]:
         if isinstance(error, RunError | UserError):
             stage.save(is_stopping=True)
         raise
-
-
-def _amend(path: Any, step: int, metrics: Metrics, in_place_of: str) -> None:
-    from reef_jax.store.files import write_text
-
-    lines = read_metrics(path)
-    for at, line in enumerate(lines):
-        if line["step"] == step:
-            kept = {
-                k: v for k, v in line.items() if not (in_place_of and k.startswith(in_place_of))
-            }
-            lines[at] = kept | metrics
-    write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
 
 
 def _scenario(labels: Mapping[str, Any]) -> str:

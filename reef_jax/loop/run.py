@@ -32,7 +32,7 @@ from reef_jax.rollouts.harness import Harness
 from reef_jax.rollouts.rollout import Rollouts, Runner
 from reef_jax.rollouts.sealed import evaluate_side, examine
 from reef_jax.store.files import exists, read_json, write_json
-from reef_jax.store.run_directory import RunDirectory
+from reef_jax.store.run_directory import RunDirectory, check_secrets_given
 from reef_jax.store.trees import store_tree
 from reef_jax.tasks.splits import load_held_out, load_other_sets
 
@@ -145,6 +145,7 @@ def _search(config: ConfigDict, run: RunDirectory, stack: contextlib.ExitStack) 
 
 def score(config: ConfigDict, workdir: str | None = None, release: str = "head") -> Evaluation:
     """The held-out replies and rewards of a release, or else of the config's model and harness."""
+    check_secrets_given(config, unused=("proposer.", "teacher.", "executor.", "homework."))
     recipe = find_recipe(config)
     if not getattr(recipe, "runs_tasks", True):
         raise UserError(

@@ -29,7 +29,7 @@ from reef_jax.recipes.harness.step import Proposal, SearchTasks, Step
 from reef_jax.rollouts.harness import kind_of, read_harness
 from reef_jax.rollouts.rollout import Runner, Tree, reward_parts
 from reef_jax.rollouts.sealed import compare_sides, examine, quoted_tasks
-from reef_jax.store.files import read_json, write_json
+from reef_jax.store.files import null_for_non_finite, read_json, write_json
 from reef_jax.store.metrics import rollout_row
 from reef_jax.store.releases import ReleaseHistory, folder_name
 from reef_jax.store.run_directory import RunDirectory
@@ -183,9 +183,8 @@ class Search:
             try:
                 with recipe_code(self.config):
                     self.parts.recipe.step(step)
-                    json.dumps(
-                        [step.state, step.metrics], allow_nan=False
-                    )  # The journal holds them.
+                    # The journal holds them.
+                    json.dumps([step.state, null_for_non_finite(step.metrics)], allow_nan=False)
             except UnusableError as error:
                 step.skip(error)
             accepted = [each for each in step.proposals if each.verdict == "accepted"]
@@ -210,7 +209,7 @@ class Search:
             "least_episodes": step.least_episodes,
             "spent": dict(spent),
             "metrics": reward_parts(step.trajectories)
-            | step.metrics
+            | null_for_non_finite(step.metrics)
             | {"time/step": time.monotonic() - started},
             "scores": step.new_scores,
             "state": step.state,

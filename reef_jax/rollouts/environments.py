@@ -10,7 +10,6 @@ import functools
 import inspect
 import logging
 import re
-import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -19,7 +18,6 @@ from typing import Any, Self
 import numpy as np
 from ml_collections import ConfigDict
 
-from reef_jax import sandbox
 from reef_jax.core import plugins, preemption
 from reef_jax.core.code_versions import code_version
 from reef_jax.core.config import with_overrides
@@ -30,6 +28,7 @@ from reef_jax.rollouts.episodes import ANSWERED, Episode, Verifier
 from reef_jax.rollouts.openenv import OpenEnv
 from reef_jax.rollouts.tools import Tool, function_tool
 from reef_jax.sandbox import Sandbox
+from reef_jax.tasks.checkers import run_checker
 from reef_jax.tasks.conversations import ROLES
 from reef_jax.tasks.rewards import Case, Reward, checked_score, load_reward
 from reef_jax.tasks.rubric import OpenJudge
@@ -342,7 +341,8 @@ class Environment:
                 return Checked(0.0, ending)
             if checker:
                 with _scoring():
-                    return Checked(*self._run_checker(checker, last.answer, workspace))
+                    sandbox = Sandbox(self.config.sandbox)
+                    return Checked(*run_checker(sandbox, checker, last.answer, workspace))
             score, note, parts = self.known or self.check_all([case])[0]
         except (ScorerError, UserError) as error:
             if not self.is_forgiving:
@@ -360,14 +360,3 @@ class Environment:
         assert self.reward
         with _scoring():
             return self.reward.check_all(cases)
-
-    def _run_checker(self, checker: str, answer: str, workspace: Path) -> tuple[float, str]:
-        # It passes only by reaching its end, and -I keeps the agent's files from being imported.
-        proof = secrets.token_hex()
-        program = f"exec({checker!r}, {{'answer': {answer!r}}})\nprint({proof!r})"
-        argv = [str(sandbox.interpreter()), "-I", "-"]
-        outcome = Sandbox(self.config.sandbox).run(argv, workspace, stdin=program)
-        if proof in outcome.output:
-            return 1.0, "Right."
-        cause = outcome.errors.strip().rpartition("\n")[2][:300] or outcome.limit or "no reason"
-        return 0.0, f"Wrong. The checker says: {cause}"

@@ -20,7 +20,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import UserError
 from reef_jax.core.records import Trajectory
-from reef_jax.core.text_files import children
+from reef_jax.core.text_files import children, write_whole
 from reef_jax.store.files import FORMAT_VERSION, null_for_non_finite, write_text
 
 logger = logging.getLogger(__name__)
@@ -85,6 +85,17 @@ class MetricsLog:
         line = json.dumps({"step": step, **labels, **null_for_non_finite(metrics)})
         _append(self._path, f"{line}\n".encode())
         self.board.draw(step, {prefix + name: value for name, value in metrics.items()})
+
+    def amend(self, step: int, metrics: Mapping[str, float], in_place_of: str = "") -> None:
+        """Adds figures to a step's line, in place of any whose names have that prefix."""
+        lines = self._path.read_bytes().splitlines(keepends=True)
+        for at, (_, logged) in enumerate(_whole_lines(self._path, list(lines))):
+            if logged.get("step") == step:
+                if in_place_of:
+                    logged = {k: v for k, v in logged.items() if not k.startswith(in_place_of)}
+                line = json.dumps(logged | null_for_non_finite(dict(metrics)), allow_nan=False)
+                lines[at] = f"{line}\n".encode()
+                write_whole(self._path, b"".join(lines))
 
 
 def _append(path: Path, content: bytes) -> None:

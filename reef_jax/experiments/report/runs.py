@@ -17,6 +17,7 @@ from reef_jax.core.config import flatten
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.releases import DEFAULT_SCENARIO
+from reef_jax.core.secrets import masked_config
 from reef_jax.experiments.two_loops.schedule import ARMS
 from reef_jax.loop.evaluations import evaluated_steps, examined_sides, reward_texts
 from reef_jax.recipes import stored_changes
@@ -89,7 +90,7 @@ def read_runs(folders: Sequence[str | Path]) -> list[Run]:
     runs = []
     for path, run in distinct.items():
         name = path.relative_to(root).as_posix()
-        settings = flatten(run.config()) | dict.fromkeys(BY_SEED)
+        settings = flatten(masked_config(run.config())) | dict.fromkeys(BY_SEED)
         label = re.sub(r"-seed\d+$", "", path.name)
         read = _read(run, name)
         key = json.dumps([label, settings, run.recorded(), read.scored_by])
@@ -144,7 +145,7 @@ def _read(run: RunDirectory, name: str) -> Run:
         # A run that stopped while a new reward scored it again has no pair to compare.
         sides=[sides[0], sides[-1]] if len(sides) > 1 and len(versions) == 1 else [],
         other_sides=list(map(_shown, others)),
-        settings=flatten(config),
+        settings=flatten(masked_config(config)),
         rollouts=_last_group(run),
         is_accuracy=is_accuracy,
         scored_by=_scored_by(run, max(versions, default="")),
@@ -201,7 +202,7 @@ def _scored_by(run: RunDirectory, version: str) -> str:
             version or reward_texts(run),
             () if config.eval.reward else config.reward_weights,
             Scoring.from_config(config).pass_reward,
-            flatten(config.judge) if "judge" in names else None,
+            masked_config(config.judge) if "judge" in names else None,
             config.rollout.max_turns if config.env else None,
         ]
     )
