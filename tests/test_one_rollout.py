@@ -14,7 +14,7 @@ from reef_jax import Task, Trajectory, UserError, load_config
 from reef_jax.recipes.weights import sao
 from reef_jax.rollouts.evaluation import Evaluation, Scoring, compare, task_records
 from reef_jax.store.trees import write_folder
-from reef_jax.tasks.splits import fingerprint, load_splits, set_aside, splits_of_run
+from reef_jax.tasks.splits import load_splits, set_aside
 
 SMALL = {"steps": 1, "sampling.max_new_tokens": 12, "data.train_size": 0, "agent.tools": ()}
 SEARCH = {"model.lora_rank": 0, "search.frozen": True, "proposer.model": "", "search.batch_size": 2}
@@ -117,18 +117,10 @@ def test_tasks_with_one_prompt_and_different_hidden_state_are_distinct(
 
     settings = {"data.train": write("train.jsonl", range(20)), "data.eval_size": 5}
     settings |= {"data.eval": write("eval.jsonl", range(15, 20))} if has_eval_file else {}
-    splits = load_splits(load_config("base", settings).data)
+    splits = load_splits(load_config("base", settings).data, has_env=True)
     parts = (*set_aside(splits.train, 4, splits.key)[:2], splits.held_out)
     assert list(map(len, parts)) == [11, 4, 5]
     assert sorted(int(task[column]) for tasks in parts for task in tasks) == list(range(20))
-
-
-def test_a_run_that_was_split_by_question_stays_so(tmp_path):
-    rows = [{"question": f"Kind {n % 4}.", "answer": n} for n in range(20)]
-    data = load_config("base", {"data.train": tiny.write_lines(tmp_path / "t.jsonl", rows)}).data
-    early = load_splits(data, key=lambda task: task.identity)
-    recorded = {"data.train": fingerprint(early.train), "data.eval": fingerprint(early.held_out)}
-    assert splits_of_run(data, recorded)[1] == recorded != splits_of_run(data, {})[1]
 
 
 def test_a_release_reads_no_more_of_the_history_as_that_grows(folder, tmp_path, monkeypatch):

@@ -34,7 +34,7 @@ from reef_jax.rollouts.sealed import evaluate_side, examine
 from reef_jax.store.files import exists, read_json, write_json
 from reef_jax.store.run_directory import RunDirectory, check_secrets_given
 from reef_jax.store.trees import store_tree
-from reef_jax.tasks.splits import load_held_out, load_other_sets
+from reef_jax.tasks.splits import held_out_of_run
 
 if TYPE_CHECKING:
     from reef_jax.loop.parts import Parts
@@ -155,7 +155,8 @@ def score(config: ConfigDict, workdir: str | None = None, release: str = "head")
         raise UserError("data.eval_size=0 turns evaluation off. Give it the number of tasks.")
     with contextlib.ExitStack() as stack:
         env = stack.enter_context(contextlib.closing(open_environment(config)))
-        tasks, others = load_held_out(config.data), load_other_sets(config.data)
+        recorded = RunDirectory.existing(workdir).recorded() if workdir else {}
+        tasks, others = held_out_of_run(config.data, recorded, has_env=bool(config.env))
         for each in (tasks, *others.values()):
             env.held_out.check(each)
         if recipe.changes == "files":

@@ -397,9 +397,7 @@ class JudgeReward(Reward):
 
 
 BUILT_IN_REWARDS: dict[str, Callable[[ConfigDict], Reward]] = {
-    "math": lambda _: Reward(
-        "math", math_reward, lambda gold: math_answers.read_gold(gold) is not None
-    ),
+    "math": lambda _: Reward("math", math_reward, math_answers.is_number),
     "math_verify": lambda _: _symbolic_reward(),
     "code": lambda config: _code_reward("code", Sandbox(config.sandbox)),
     "code_partial": lambda config: _code_reward("code_partial", Sandbox(config.sandbox)),

@@ -96,7 +96,8 @@ def _other_family(plan: SearchPlan, parts: Parts) -> dict[str, list[Task]]:
         return {}
     key = parts.splits.key or (lambda task: task.identity)
     seen = set(map(key, parts.splits.train))
-    found = read_tasks(Source(settings.other, data.eval_split), settings.other_size)
+    source = Source(settings.other, data.eval_split, encoding=data.encoding)
+    found = read_tasks(source, settings.other_size)
     tasks = [task for task in found if key(task) not in seen]
     if len(tasks) < 2:
         raise UserError(f"two_loops.other={settings.other} needs tasks that are not trained on.")

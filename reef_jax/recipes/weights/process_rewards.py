@@ -375,7 +375,9 @@ def check(config: ConfigDict) -> None:
 
 def build(parts: Parts) -> ProcessRewards:
     config = parts.config
-    labelled, measured = load_labelled(config.prm.data, config.prm.eval_size)
+    labelled, measured = load_labelled(
+        config.prm.data, config.prm.eval_size, encoding=config.data.encoding
+    )
     parts.note_input("prm.data", repr([(e.task.question, e.steps, e.labels) for e in labelled]))
     scorer = _step_scorer(parts, labelled)
     return ProcessRewards(config, scorer, parts.model.chat.decode, parts.run, labelled, measured)
