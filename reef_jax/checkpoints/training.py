@@ -7,6 +7,7 @@ import contextlib
 import functools
 import logging
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -88,9 +89,8 @@ def _silence_repeated_errors() -> None:
 
     So would each write that ends after the failure has closed its event loop.
     """
-    logging.getLogger("absl").addFilter(
-        lambda record: record.levelno != logging.ERROR or "orbax" not in record.pathname
-    )
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(lambda record: not _is_orbax_error(record))
     print_error = sys.unraisablehook
 
     def print_unless_late(failure: Any) -> None:
@@ -99,6 +99,12 @@ def _silence_repeated_errors() -> None:
             print_error(failure)
 
     sys.unraisablehook = print_unless_late
+
+
+def _is_orbax_error(record: logging.LogRecord) -> bool:
+    frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else ()
+    files = [record.pathname, *(frame.filename for frame in frames)]
+    return record.levelno == logging.ERROR and any("orbax" in file for file in files)
 
 
 @hosts.on_leader
