@@ -1,6 +1,9 @@
 import contextlib
+import json
 import sqlite3
+import tarfile
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -62,21 +65,71 @@ def test_deleted_text_is_in_no_file(tmp_path):
 
     with contextlib.closing(Records(tmp_path / "records.sqlite")) as records:
         for receipt, text in (("gone", "my secret " * 900), ("kept", "small talk")):
-            records.add_inference(receipt, release(), {"text": text}, Status.NEW)
+            records.add_inference(receipt, release(), {"request": {"text": text}}, Status.NEW)
         records.advance(NAME, {"gone": (Status.QUEUED, {"hints": ["Mention my secret."]})})
         assert b"my secret" in on_disk()
         assert records.delete(record_id="gone") == 1
         assert b"my secret" not in on_disk()
-        assert records.find("kept").content == {"text": "small talk"}
+        assert records.find("kept").content == {"request": {"text": "small talk"}}
         assert records.explain(records.find("gone"))["fate"] == "deleted"
+
+
+FIELDS = st.dictionaries(st.sampled_from("abc"), st.sampled_from([None, "x", "y" * 300, [7] * 300]))
+
+
+@given(
+    st.lists(
+        st.fixed_dictionaries({"request": FIELDS, "training": FIELDS | st.none()}), max_size=4
+    ),
+    st.sets(st.integers(0, 3)),
+)
+@settings(max_examples=25, derandomize=True)
+def test_records_that_share_a_field_read_back_whole_until_the_last_is_deleted(
+    tmp_path_factory, contents, deleted
+):
+    with contextlib.closing(Records(tmp_path_factory.mktemp("run") / "records.sqlite")) as records:
+        for number, content in enumerate(contents):
+            records.add_inference(str(number), release(), content, Status.NEW)
+        for number in deleted:
+            records.delete(record_id=str(number))
+        expected = [{} if at in deleted else content for at, content in enumerate(contents)]
+        assert [records.find(str(at)).content for at in range(len(contents))] == expected
+        [parts] = records._db.execute("SELECT count(*) FROM parts").fetchone()
+    assert parts == ("y" * 300 in str(expected)) + (str([7] * 300) in str(expected))
+
+
+@pytest.mark.parametrize(
+    "archive", sorted((Path(__file__).parent / "data").glob("runs-*.tar.xz")), ids=lambda p: p.name
+)
+def test_the_records_of_a_released_main_are_migrated_whole(archive, tmp_path):
+    with tarfile.open(archive) as opened:
+        own = [member for member in opened if "records.sqlite" in member.name]
+        opened.extractall(tmp_path, own, filter="data")
+    query = "SELECT id, scenario, fate, body FROM records JOIN contents USING (number)"
+    checked = 0
+    for path in tmp_path.rglob("records.sqlite"):
+        with contextlib.closing(sqlite3.connect(path)) as db:
+            assert db.execute("PRAGMA user_version").fetchone() == (1,)
+            rows = db.execute(query).fetchall()
+        with contextlib.closing(Records(path)) as records:
+            assert records._db.execute("PRAGMA user_version").fetchone() == (2,)
+            for receipt, scenario, fate, body in rows:
+                record = records.find(receipt, scenario)
+                assert (record.status, record.content) == (fate, json.loads(body))
+                checked += 1
+            content = {"request": {"text": "long" * 100}}
+            records.add_inference("new", release(), content, Status.NEW)
+            assert records.find("new").content == content
+            assert records.delete() == len(rows) + 1
+    assert checked
 
 
 def test_the_store_is_in_wal_mode_and_a_newer_one_is_refused(tmp_path):
     Records(tmp_path / "records.sqlite").close()
     with contextlib.closing(sqlite3.connect(tmp_path / "records.sqlite")) as db:
         assert db.execute("PRAGMA journal_mode").fetchone() == ("wal",)
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(UserError, match="format version 2"):
+        db.execute("PRAGMA user_version = 3")
+    with pytest.raises(UserError, match="format version 3"):
         Records(tmp_path / "records.sqlite")
 
 
@@ -99,6 +152,7 @@ def test_a_file_without_tallies_gets_them_when_it_is_opened(tmp_path):
             records.add_inference(receipt, release(), {"text": receipt}, Status.NEW)
     with contextlib.closing(sqlite3.connect(path)) as db:
         db.executescript("DROP TRIGGER added; DROP TRIGGER moved; DROP TABLE tallies;")
+        db.execute("PRAGMA user_version = 1")
     with contextlib.closing(Records(path)) as records:
         records.advance(NAME, {"a": (Status.QUEUED, {})})
         assert records.counts(NAME) == {"new": 1, "queued": 1}

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import ConflictError, RunError, UserError
@@ -72,12 +72,15 @@ REASONS = {
 }
 
 
-FORMAT_VERSION = 1
+# Version 2 added `parts` and `uses`. A record of version 1 uses no part, and is read as it stands.
+FORMAT_VERSION = 2
+SMALLEST_PART = 256  # In characters of JSON. A shorter field costs less than a reference to it.
 DAY = 86_400
 # Every update logs the count of each status, which must not take longer as records pile up.
 COUNT_NEW = """INSERT INTO tallies VALUES (new.scenario, new.fate, 1)
     ON CONFLICT DO UPDATE SET total = total + 1;"""
 # Content has a table of its own, so that a change of status does not rewrite a long chat.
+# Its long fields are stored by their hash, so that a request's replies share one copy of it.
 SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS records (
@@ -87,6 +90,16 @@ CREATE TABLE IF NOT EXISTS records (
 );
 CREATE INDEX IF NOT EXISTS by_fate ON records (scenario, fate, number);
 CREATE TABLE IF NOT EXISTS contents (number INTEGER PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS parts (digest BLOB PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS uses (
+    number INTEGER, section TEXT, field TEXT, digest BLOB NOT NULL,
+    PRIMARY KEY (number, section, field)
+);
+CREATE INDEX IF NOT EXISTS by_digest ON uses (digest);
+CREATE TRIGGER IF NOT EXISTS unused AFTER DELETE ON uses BEGIN
+    DELETE FROM parts WHERE digest = old.digest
+    AND NOT EXISTS (SELECT 1 FROM uses WHERE digest = old.digest);
+END;
 CREATE TABLE IF NOT EXISTS notes (number INTEGER PRIMARY KEY, body TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS mentions (number INTEGER, id TEXT, PRIMARY KEY (id, number));
 CREATE TABLE IF NOT EXISTS tallies (
@@ -105,6 +118,7 @@ IS_OPEN = f"fate IN ({', '.join(repr(status.value) for status in OPEN)})"
 SELECT = """SELECT r.number, r.scenario, r.id, r.kind, r.created, r.served_by, r.version, r.fate,
 r.trained, c.body, n.body FROM records r LEFT JOIN contents c USING (number)
 LEFT JOIN notes n USING (number)"""
+SELECT_PARTS = "SELECT section, field, body FROM uses JOIN parts USING (digest) WHERE number = ?"
 
 
 @dataclass(frozen=True)
@@ -138,8 +152,7 @@ class Records:
                 raise UserError(f"{path} has format version {version}. Upgrade reef_jax.")
             for setting in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON"):
                 db.execute(f"PRAGMA {setting}")
-            # A new file lacks them, and so may an earlier one of this version.
-            if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'tallies'").fetchone():
+            if version < FORMAT_VERSION:  # The script adds only what the file lacks.
                 db.executescript(SCHEMA)
 
     @contextlib.contextmanager
@@ -157,9 +170,13 @@ class Records:
     def add_inference(self, receipt: str, release: Release, content: Json, status: Status) -> None:
         """When this returns, the record is on disk."""
         row = (release.scenario, receipt, "inference", release.id, release.version, None, status)
-        body = json.dumps(content)
+        body, parts = _split(content)
         with self._transaction() as db:
-            _insert(db, row, body)
+            number = _insert(db, row, body)
+            for part in parts:
+                db.execute("INSERT OR IGNORE INTO parts VALUES (?, ?)", (part.digest, part.body))
+                use = (number, part.section, part.field, part.digest)
+                db.execute("INSERT INTO uses VALUES (?, ?, ?, ?)", use)
 
     def add_report(
         self, scenario: str, report_id: str, content: Json, status: Status = Status.RECORDED
@@ -195,7 +212,12 @@ class Records:
         with self._transaction() as db:
             query = f"{SELECT} WHERE {where} ORDER BY r.number LIMIT {limit:d}"
             rows = db.execute(query, values).fetchall()
-        return [_record(*row) for row in rows]
+            parts = [db.execute(SELECT_PARTS, row[:1]).fetchall() for row in rows]
+        records = [_record(*row) for row in rows]
+        for record, own in zip(records, parts, strict=True):
+            for section, field, body in own:
+                record.content[section][field] = json.loads(body)
+        return records
 
     def advance(self, scenario: str, changes: Mapping[str, tuple[Status, Json]]) -> None:
         """Gives open records their next status and more notes, all in one commit."""
@@ -271,12 +293,42 @@ class Records:
         values = list(given.values())
         with self._transaction() as db:
             db.execute(f"UPDATE records SET fate = 'deleted' WHERE {IS_OPEN} AND {chosen}", values)
-            for table in ("notes", "mentions", "contents"):
+            if not db.execute(f"SELECT 1 FROM records WHERE {chosen}", values).fetchone():
+                return 0
+            # The hints for a turn were written from the chat that followed it, and may quote that.
+            forget_hints = f"""UPDATE notes SET body = json_replace(body, '$.hints', json('[]'))
+                WHERE json_extract(body, '$.followed_by')
+                IN (SELECT id FROM records WHERE {chosen})"""
+            db.execute(forget_hints, values)
+            for table in ("notes", "mentions", "uses", "contents"):
                 count = db.execute(f"DELETE FROM {table} WHERE {chosen}", values).rowcount
-        if count:
-            with self._transaction() as db:  # The log holds earlier copies of the pages.
-                db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        with self._transaction() as db:  # The log holds earlier copies of the pages.
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         return count
+
+
+class _Part(NamedTuple):
+    """A long field of a record's content, which other records may have too."""
+
+    section: str
+    field: str
+    digest: bytes
+    body: str
+
+
+def _split(content: Json) -> tuple[str, list[_Part]]:
+    """A chat as JSON with null for each long field of its sections, and those fields."""
+    rest = dict(content)
+    parts = []
+    for section, fields in content.items():
+        if not isinstance(fields, dict):
+            continue
+        for field, value in fields.items():
+            body = json.dumps(value)
+            if len(body) >= SMALLEST_PART:
+                parts.append(_Part(section, field, hashlib.sha256(body.encode()).digest(), body))
+                rest[section] = rest[section] | {field: None}
+    return json.dumps(rest), parts
 
 
 def _insert(db: sqlite3.Connection, row: tuple, body: str) -> int | None:
