@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +17,17 @@ from reef_jax.core.reply_format import (
     REASONING_END,
     REASONING_START,
 )
+from reef_jax.core.schema_limits import check_schemas
 
 # Given free space, a model that is kept from its own words may write nothing else.
 SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+KEPT_GRAMMARS = 8
 
 
 @dataclass(frozen=True)
 class Grammars:
+    """Writes and compiles grammars for one tokenizer and chat template."""
+
     encoder: Any  # Of the `tokenizers` library.
     end_ids: Sequence[int]
     template: str  # It shows how the model writes a call.
@@ -33,8 +37,21 @@ class Grammars:
     def _tokenizer(self) -> llguidance.LLTokenizer:
         return llguidance.LLTokenizer(self.encoder.to_str(), eos_token=list(self.end_ids))
 
+    @functools.cached_property
+    def _compiled(self) -> Callable[[str], llguidance.LLMatcher]:
+        """Gives a grammar's matcher at its start. The choices of a request share one compile."""
+
+        @functools.lru_cache(maxsize=KEPT_GRAMMARS)
+        def compiled(grammar: str) -> llguidance.LLMatcher:
+            # Both calls release the GIL. Many a grammar fails only when it is asked for a mask.
+            matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
+            matcher.compute_bitmask()
+            return matcher
+
+        return compiled
+
     def matcher(self, grammar: str) -> llguidance.LLMatcher:
-        return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
+        return self._compiled(grammar).deep_copy()
 
     def for_request(self, request: ChatRequest, prompt_ids: Sequence[int]) -> str:
         """Empty if the reply is free. Reasoning always is, and beside a schema so is calling."""
@@ -42,9 +59,11 @@ class Grammars:
             return ""
         if request.prefill or request.min_tokens:
             raise UserError("A JSON schema or a forced call goes with no prefill or min_tokens.")
-        functions = (tool["function"] for tool in request.tools)
-        required = request.required_tools
-        options = [self._call(f) for f in functions if not required or f["name"] in required]
+        required = set(request.required_tools)
+        offered = (tool["function"] for tool in request.tools)
+        functions = [each for each in offered if not required or each["name"] in required]
+        check_schemas([request.json_schema or {}, *map(_parameters, functions)])
+        options = list(map(self._call, functions))
         options += [] if required else [_json(request.json_schema or {}, is_lenient=False)]
         thought = "" if request.prompt is not None else self._thought(prompt_ids)
         grammar = "\n".join(
@@ -55,7 +74,7 @@ class Grammars:
                 f"closed_thought[lazy]: THOUGHT? {json.dumps(REASONING_END)}",
             ]
         )
-        if problem := llguidance.LLMatcher.validate_grammar(grammar, self._tokenizer):
+        if problem := self._compiled(grammar).get_error():
             cause = problem.strip().partition("\n")[0]
             raise UserError(f"The JSON schema cannot be enforced: {cause:.300}")
         return grammar
@@ -73,8 +92,7 @@ class Grammars:
         is_bare = not (CALL_START in self.template or MISTRAL_CALLS in self.template)  # Llama 3.
         name = json.dumps(function["name"], ensure_ascii=False)
         opening = f'{{"name": {name}, "{"parameters" if is_bare else "arguments"}": '
-        schema = function.get("parameters")
-        arguments = _json({**(schema if isinstance(schema, dict) else {}), "type": "object"})
+        arguments = _json(_parameters(function))
         call = f'{json.dumps(opening, ensure_ascii=False)} {arguments} "}}"'
         if is_bare:
             return call
@@ -87,6 +105,11 @@ class Grammars:
         token = self.encoder.token_to_id(text)
         is_special = token is not None and self._tokenizer.is_special_token(token)
         return f"<[{token}]>" if is_special else json.dumps(text)
+
+
+def _parameters(function: Json) -> Json:
+    schema = function.get("parameters")
+    return {**(schema if isinstance(schema, dict) else {}), "type": "object"}
 
 
 def _json(schema: Json, *, is_lenient: bool = True) -> str:

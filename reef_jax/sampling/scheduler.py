@@ -9,6 +9,7 @@ works while the host does. The price is that a reply's slot is free one round la
 """
 
 import itertools
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from reef_jax.core import hosts
 from reef_jax.core.endpoint import fail, succeed
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Completion
@@ -174,6 +176,7 @@ class Scheduler:
         self._grow_all(limit)
         earlier = len(self._queued)
         going_on = [slot for slot in self._slots.replies if self._running[slot].tokens_left > 0]
+        going_on = self._with_masks_ready(going_on)
         for held, slots in self._by_weights(going_on).items():
             by_shard = self._by_shard(slots)
             width = next(w for w in self.capacity.widths if w >= max(map(len, by_shard)))
@@ -393,6 +396,19 @@ class Scheduler:
             runs[slot].unread -= limit
             self._report(slot)
 
+    def _with_masks_ready(self, slots: list[int]) -> list[int]:
+        """Those of the slots that do not wait for their grammar."""
+        replies = {slot: self._slots.replies[slot] for slot in slots}
+        steered = {slot: reply.steering for slot, reply in replies.items() if reply.steering}
+        for slot, steering in steered.items():
+            steering.begin(replies[slot].token_ids)
+        if hosts.cluster:  # Every host must decode the same rows, so all wait for every mask.
+            return slots
+        ready = [slot for slot in slots if slot not in steered or steered[slot].is_ready()]
+        if slots and not ready:
+            time.sleep(0.001)  # Or this thread would spin, and slow the masks down.
+        return ready
+
     def _is_steered(self, slots: Iterable[int]) -> bool:
         return any(self._slots.replies[slot].steering for slot in slots)
 
@@ -441,7 +457,8 @@ class Scheduler:
                 job.on_progress(job.reply)
         except Exception as error:  # One request's fault. Its neighbours go on.
             self._release(slot)
-            fail(job.future, error if isinstance(error, RunError) else RunError(repr(error)))
+            is_explained = isinstance(error, RunError | UserError)
+            fail(job.future, error if is_explained else RunError(repr(error)))
             return
         if completion:
             # Only a conversation's next turn would read a finished reply's pages again.

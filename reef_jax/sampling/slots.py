@@ -18,6 +18,10 @@ from reef_jax.sampling.steering import Steering
 Decode = Callable[..., str]  # Of token ids. A request's stop strings, if any, come as `stop`.
 
 
+class DivergedError(RunError):
+    """The weights that drew a reply give log-probs that are not finite."""
+
+
 @dataclass
 class GrowingText:
     """Decodes only the newest tokens, after a few older ones on which their spacing may depend."""
@@ -166,7 +170,7 @@ class SlotTable:
         """None while the slot's reply goes on."""
         reply = self.replies[slot]
         if not math.isfinite(sum(reply.logprobs[-CHUNK_TOKENS:])):
-            raise RunError("The model gave a non-finite log-prob: its weights have diverged.")
+            raise DivergedError("The model gave a non-finite log-prob: its weights have diverged.")
         if reply.steering:
             reply.steering.check()
         stop = reply.request.settings.stop
