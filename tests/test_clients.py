@@ -86,7 +86,8 @@ def test_a_coding_agent_connected_as_the_manual_says_finishes_a_turn_with_a_tool
     name, tmp_path
 ):
     config = served.config_for(
-        caller(tmp_path / "model", *SHELLS[name]), {"server.prefill_tokens": 128}
+        caller(tmp_path / "model", *SHELLS[name]),
+        {"server.prefill_tokens": 128, "records.store_all": True},
     )
     with served.server(config, tmp_path / "run") as client:
         lines = CONNECTING[name].strip().replace("http://127.0.0.1:8900", client.url)

@@ -33,11 +33,13 @@ from reef_jax.core.reply_format import (
     arguments_of,
     as_plain_chat,
     calls_as_text,
+    check_messages,
 )
 
 # A reply is read by these, so they stay in its text even if the tokenizer calls them special.
 MARKERS = (REASONING_START, REASONING_END, CALL_START, CALL_END, MISTRAL_CALLS, MISTRAL_ARGUMENTS)
 CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+DATES = "formatted_dates"  # The variable that takes the place of a template's clock.
 # Unicode reserves these two noncharacters for a program's internal use.
 ESCAPE, ESCAPED = "\ufdd0{}\ufdd1", re.compile("\ufdd0(\\d+)\ufdd1")
 # A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
@@ -80,13 +82,21 @@ class Chat:
         self._hidden = {at: text for text, at in self._special_ids.items() if text not in MARKERS}
         special = sorted(self._special_ids, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, [*special, ESCAPE[0]])))
-        template = self._tokenizer.chat_template = _dated(self._tokenizer.chat_template, date)
+        self._date = date
+        self._date_formats: list[str] = []
+        template = _without_clock(self._tokenizer.chat_template, self._date_formats)
+        self._tokenizer.chat_template = template
         self._template: str = (
             self._tokenizer.get_chat_template() if template and not is_bare else ""
         )
         self._ending = "" if is_bare else "\n"
         parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
-        self._reserved_options = {*parameters, "messages", *self._tokenizer.special_tokens_map}
+        self._reserved_options = {
+            *parameters,
+            "messages",
+            DATES,
+            *self._tokenizer.special_tokens_map,
+        }
         # Two encoders, since transformers flips a switch on one, which threads would race for.
         self._encoder = self._tokenizer.backend_tokenizer
         self._encoder.no_truncation()
@@ -106,8 +116,13 @@ class Chat:
         *,
         prefill: str = "",
         max_tokens: int | None = None,
+        date: str | None = None,
     ) -> tuple[int, ...]:
-        """The prompt for the assistant's next turn. Special-token text in the input stays text."""
+        """The prompt for the assistant's next turn. Special-token text in the input stays text.
+
+        `date` is the day that the template is told, in place of this chat's own.
+        """
+        check_messages(messages)
         literals: list[str] = []
 
         check_length = functools.partial(_check_length, max_tokens)
@@ -127,7 +142,8 @@ class Chat:
         # Megabytes of text take many seconds to tokenize, and their size alone rules them out.
         visible = sum(len(turn["content"]) for turn in messages if turn["role"] != "assistant")
         check_length((visible + len(prefill)) // self._longest_token, "at least ")
-        text = self._render(*escaped([*self._for_template(messages, tools), options or {}]))
+        shown, listed = escaped(self._for_template(messages, tools))
+        text = self._render(shown, listed, escaped(options or {}), date)
         check_length(len(text) // self._longest_token, "at least ")
         ids: list[int] = []
         for index, piece in enumerate(ESCAPED.split(text)):
@@ -181,21 +197,27 @@ class Chat:
         except UserError:
             return False
 
-    def _render(self, messages: list[Json], tools: list[Json], options: Json) -> str:
+    def _render(
+        self, messages: list[Json], tools: list[Json], options: Json, date: str | None = None
+    ) -> str:
         if not self._template:
             return "\n\n".join(turn["content"] for turn in messages) + self._ending
         # These would be read as arguments, and `chat_template` would run a client's own code.
         if taken := sorted(self._reserved_options & options.keys()):
             raise UserError(f"chat_template_kwargs may not set {', '.join(taken)}.")
+        day = datetime.date.fromisoformat(date or self._date)
+        dates: Json = {DATES: [day.strftime(each) for each in self._date_formats]}
+        if date:  # Llama 3.1 never asks the clock, and says 26 Jul 2024 unless it is given this.
+            dates["date_string"] = day.strftime("%d %b %Y")
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
                 tools or None,
                 tokenize=False,
                 add_generation_prompt=True,
-                **self._options | options,
+                **dates | self._options | options,
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except (jinja2.TemplateError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise UserError(f"The model's chat template refused the messages: {error}") from error
 
     def encode_text(self, text: str) -> tuple[int, ...]:
@@ -265,12 +287,16 @@ def _with_one_system_message(messages: Sequence[Message]) -> list[Message]:
     return with_system_prompt(rest, "\n\n".join(turn["content"] for turn in first))
 
 
-def _dated(template: Any, date: str) -> Any:
-    """With `date` wherever it asks the clock. transformers lets no function be passed in."""
+def _without_clock(template: Any, formats: list[str]) -> Any:
+    """The template, reading `DATES` wherever it asked the clock. Its formats go in `formats`."""
     if isinstance(template, dict):
-        return {name: _dated(each, date) for name, each in template.items()}
-    day = datetime.date.fromisoformat(date)
-    return template and CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), template)
+        return {name: _without_clock(each, formats) for name, each in template.items()}
+
+    def look_up(call: re.Match[str]) -> str:
+        formats.append(call[2])
+        return f"{DATES}[{len(formats) - 1}]"
+
+    return template and CLOCK.sub(look_up, template)
 
 
 def _with_parsed_arguments(turn: Message) -> Message:

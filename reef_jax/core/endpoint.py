@@ -45,6 +45,8 @@ class ChatRequest:
     prompt: str | Sequence[int] | None = None  # In place of messages: continued as it is.
     echo: bool = False  # Of such a prompt, the log-probs are wanted too.
     may_shorten: bool = False  # Lower `max_tokens` to what fits, instead of refusing.
+    may_store: bool = True  # False is a client's `store=false`.
+    date: str | None = None  # The day that a local chat template is told, if not `data.date`.
 
     def steering(self) -> Json:
         """Those of the fields that push the reply somewhere, which are set."""

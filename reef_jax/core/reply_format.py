@@ -10,11 +10,12 @@ import json
 import operator
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from reef_jax.core.endpoint import ChatReply, Json
+from reef_jax.core.errors import UserError
 from reef_jax.core.records import Completion, Message, Request, Sampled
 
 REASONING_START, REASONING_END = "<think>", "</think>"
@@ -141,6 +142,29 @@ def tool_call(name: str, arguments: Json, call_id: str | None = None) -> Json:
     text = json.dumps(arguments, ensure_ascii=False).encode(errors="replace").decode()
     call_id = call_id or f"call_{uuid.uuid4().hex[:24]}"
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def check_messages(messages: Sequence[Message]) -> None:
+    """Raises a UserError that names the first field of a message which has the wrong type."""
+    for number, message in enumerate(messages):
+        if not isinstance(message, Mapping):
+            raise UserError(f"Message {number} must be an object with a role and content.")
+        for name in ("role", "content"):
+            if not isinstance(message.get(name), str):
+                raise UserError(f"Message {number}: {name} must be text.")
+        calls = message.get("tool_calls") or ()
+        if not (isinstance(calls, list | tuple) and all(map(_is_call, calls))):
+            raise UserError(
+                f"Message {number}: tool_calls must be a list of calls, each with a function "
+                "whose name and arguments are text."
+            )
+
+
+def _is_call(call: Any) -> bool:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping):
+        return False
+    return all(isinstance(function.get(name), str) for name in ("name", "arguments"))
 
 
 def arguments_of(call: Json) -> Any:

@@ -149,7 +149,7 @@ class Call(NamedTuple):
     recall: Any = lambda receipt: None  # The content of an earlier record.
 
 
-Receipts = Sequence[str | None]  # One for each reply. With a full disk there is none.
+Receipts = Sequence[str | None]  # One for each reply. A reply that is not stored has none.
 
 
 class Dialect(Protocol):
@@ -220,6 +220,7 @@ class SamplingBody(ProviderBody):
     chat_template_kwargs: dict[str, Any] = {}
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    store: bool = True
 
     def request(self, choice: int, **fields: Any) -> ChatRequest:
         same = {"min_tokens", "temperature", "top_p", "model", "repetition_penalty"}
@@ -230,6 +231,7 @@ class SamplingBody(ProviderBody):
             seed=None if self.seed is None else self.seed + choice,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             may_shorten=True,
+            may_store=self.store,
             **fields,
         )
 

@@ -85,6 +85,7 @@ class MessagesBody(ProviderBody):
     top_p: TopP | None = None
     top_k: Annotated[int, Field(ge=0)] | None = None
     stop_sequences: Stops | None = None
+    store: bool = True  # Anthropic has no such field, but a client may add it.
 
 
 def _text(content: str | list[Text]) -> str:
@@ -146,6 +147,7 @@ class Messages(Dialect):
             prefill=last["content"],
             json_schema=wanted.given if wanted else None,
             may_shorten=True,
+            may_store=body.store,
             max_tokens=body.max_tokens,
             temperature=body.temperature,
             top_p=body.top_p,

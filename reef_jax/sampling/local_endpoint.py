@@ -82,7 +82,9 @@ class LocalEndpoint:
             prompt = tuple(request.prompt)
         else:
             parts = request.messages, request.tools, request.template_options
-            prompt = self.chat.encode(*parts, prefill=request.prefill, max_tokens=max_tokens)
+            prompt = self.chat.encode(
+                *parts, prefill=request.prefill, max_tokens=max_tokens, date=request.date
+            )
         if not prompt:
             raise UserError("The prompt is empty.")
         if (highest := max([*prompt, *request.logit_bias])) >= (count := self.policy.usable_ids):

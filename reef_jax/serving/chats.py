@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import json
 import uuid
@@ -14,7 +15,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json
-from reef_jax.core.errors import LimitError, RunError
+from reef_jax.core.errors import LimitError, RunError, UserError
 from reef_jax.core.http_endpoint import RECEIPT_HEADER, RELEASE_HEADER
 from reef_jax.dialects import DIALECTS
 from reef_jax.dialects.bodies import OVERFLOW, Call, Dialect, failure_of
@@ -46,7 +47,7 @@ async def count_tokens(request: Request) -> Json:
     def count(body: Json) -> int:
         [chat] = Messages(body, Call("", "")).requests
         scenario = service.scenario_to_write(request, scenario_name(request, is_required=False))
-        return scenario.head.endpoint.count_tokens(chat)
+        return scenario.head.endpoint.count_tokens(dataclasses.replace(chat, date=service.date()))
 
     with _admitted(service):
         return {"input_tokens": await run_in_threadpool(count, await read_json(request))}
@@ -61,14 +62,18 @@ def models(request: Request) -> Json:
 
 
 @contextlib.contextmanager
-def _admitted(service: Service) -> Iterator[None]:
-    if service.in_flight >= (limit := service.config.server.max_requests):
-        raise LimitError(f"There are already server.max_requests={limit} requests. Try again.")
-    service.in_flight += 1
+def _admitted(service: Service, replies: int = 1) -> Iterator[None]:
+    """Counts so many replies towards `server.max_requests` while the block runs."""
+    limit = service.config.server.max_requests
+    if service.in_flight + replies > limit:
+        raise LimitError(
+            f"There would be more than server.max_requests={limit} replies. Try again."
+        )
+    service.in_flight += replies
     try:
         yield
     finally:
-        service.in_flight -= 1
+        service.in_flight -= replies
 
 
 class _Chat(Response):
@@ -86,11 +91,14 @@ class _Chat(Response):
         self._send, self._loop = send, asyncio.get_running_loop()
         try:
             with _admitted(self._service):
-                try:
-                    await run_in_threadpool(self._submit, await read_json(self._request))
-                    response = await self._finish(receive)
-                finally:
-                    self._cancel()
+                await run_in_threadpool(self._read, await read_json(self._request))
+                # The first reply was counted before the body was read.
+                with _admitted(self._service, len(self._chats) - 1):
+                    try:
+                        await run_in_threadpool(self._submit)
+                        response = await self._finish(receive)
+                    finally:
+                        self._cancel()
         except Exception as error:
             failure = failure_of(error)
             if self._is_open or (self._streams_overflow and failure.code == OVERFLOW):
@@ -102,22 +110,30 @@ class _Chat(Response):
         if response is not None:
             await response(scope, receive, send)
 
-    def _submit(self, body: Json) -> None:
-        service, request = self._service, self._request
-        self._is_streamed, name = (
-            body.get("stream") is True,
-            scenario_name(request, is_required=False),
-        )
+    def _read(self, body: Json) -> None:
+        service = self._service
+        self._is_streamed = body.get("stream") is True
+        self._scenario = scenario_name(self._request, is_required=False)
 
         def recall(receipt: str) -> Json | None:
-            record = service.records.find(receipt, name)
+            record = service.records.find(receipt, self._scenario)
             return record.content if record and record.kind == "inference" else None
 
         self._format = self._dialect(body, Call(self._id, service.config.model.name, recall))
+        date = service.date()
+        self._chats = [dataclasses.replace(each, date=date) for each in self._format.requests]
+        if len(self._chats) > (limit := service.config.server.max_requests):
+            raise UserError(
+                f"The request asks for {len(self._chats)} replies, and server.max_requests={limit}."
+            )
+
+    def _submit(self) -> None:
         # Read once: the release in the record is the one whose weights draw every token.
-        self._release, endpoint = service.scenario_to_write(request, name).head
+        self._release, endpoint = self._service.scenario_to_write(
+            self._request, self._scenario
+        ).head
         self._streams_overflow = self._is_streamed and self._format.streams_overflow
-        for at, each in enumerate(self._format.requests):
+        for at, each in enumerate(self._chats):
             on_delta = functools.partial(self._put, at) if self._is_streamed else None
             self._futures.append(future := endpoint.submit(each, on_delta))
             future.add_done_callback(functools.partial(self._put_end, at))
@@ -198,11 +214,17 @@ class _Chat(Response):
 
     def _record_all(self, replies: Sequence[ChatReply]) -> list[str | None]:
         receipts = (f"{self._id}-{at}" if at else self._id for at in range(len(replies)))
-        return list(map(self._record, receipts, self._format.requests, replies))
+        return list(map(self._record, receipts, self._chats, replies))
 
     def _record(self, receipt: str, chat: ChatRequest, reply: ChatReply) -> str | None:
-        """With a full disk there is no receipt, but the client still gets its reply."""
-        service, is_plain = self._service, chat.prompt is not None
+        """Stores one reply, and returns its receipt.
+
+        With `store=false` or a full disk there is none, but the client still gets its reply.
+        """
+        service = self._service
+        if not (chat.may_store or service.config.records.store_all):
+            return None
+        is_plain = chat.prompt is not None
         is_trainable = service.takes("inference") and reply.sampled is not None
         status = Status.NEW if is_trainable else Status.RECORDED
         request = {
@@ -210,7 +232,8 @@ class _Chat(Response):
             or [{"role": "user", "content": reply.prompt_text or str(chat.prompt)}],
             "tools": chat.tools,
             "options": chat.template_options,
-            "original": chat.original if chat.extras else None,
+            "date": chat.date,
+            "original": _shared_body(chat),
         }
         steering = chat.steering() | ({"is_plain": True} if is_plain else {})
         # A client quotes a prefilled reply whole.
@@ -228,6 +251,13 @@ class _Chat(Response):
                 service.learner.notify()
             return receipt
         return None
+
+
+def _shared_body(chat: ChatRequest) -> Json | None:
+    """The client's body, if only that tells all, less the fields in which its choices differ."""
+    if not (chat.extras and chat.original):
+        return None
+    return {name: value for name, value in chat.original.items() if name not in ("seed", "prompt")}
 
 
 def _tags(request: Request) -> dict[str, str]:

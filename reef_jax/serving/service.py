@@ -1,6 +1,7 @@
 """What the routes share: the service, and a request's headers and body."""
 
 import asyncio
+import datetime
 from dataclasses import dataclass
 from typing import Annotated, Any, Protocol
 
@@ -41,7 +42,12 @@ class Service:
     learner: Learning | None
     context: int | None  # None for a URL.
     takes_requests: bool
-    in_flight: int = 0  # Changed only by the event loop.
+    is_experiment: bool = False  # Its prompts must be the same on every day, as a run's are.
+    in_flight: int = 0  # The replies that run or wait. Only the event loop changes it.
+
+    def date(self) -> str | None:
+        """The day that a chat template is told, or None for `data.date`."""
+        return None if self.is_experiment else datetime.date.today().isoformat()
 
     def takes(self, kind: str) -> bool:
         return self.learner is not None and self.learner.stage.learns_from == kind

@@ -294,7 +294,10 @@ class Teaching:
             with contextlib.suppress(ContextError):
                 parts = with_hint(request["messages"], hint), request["tools"], request["options"]
                 prefill = request.get("prefill", "")
-                prompts.append(self.chat.encode(*parts, prefill=prefill, max_tokens=room))
+                date = request.get("date")  # The teacher is told the day that the policy was.
+                prompts.append(
+                    self.chat.encode(*parts, prefill=prefill, max_tokens=room, date=date)
+                )
         return prompts
 
     def _by_top_k(
@@ -368,7 +371,14 @@ class ServedOpenClaw(ServedRecipe):
         judge: Judge = VotingJudge(panel)
         if settings.mode == "labels":
             examples = load_examples(settings.examples, settings.shown)
-            judge = LabelJudge(frozen, chat.encode_text, examples, settings.shown, settings.margin)
+            judge = LabelJudge(
+                frozen,
+                chat.encode_text,
+                examples,
+                settings.shown,
+                settings.margin,
+                min_accuracy=settings.min_accuracy,
+            )
         self._triage = Triage(
             config.online, records, WithHints(judge, panel) if settings.hints else judge
         )
