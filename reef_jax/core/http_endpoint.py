@@ -18,6 +18,7 @@ from ml_collections import ConfigDict
 
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Json, settle
 from reef_jax.core.errors import EndpointError, UserError, is_about_context
+from reef_jax.core.hosted_replies import WrongTypeError, checked_choice, checked_usage
 from reef_jax.core.reply_format import REASONING_END, REASONING_START, ReplyFormat
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ PATH = "/chat/completions"
 # Providers differ in which of these they take, and say so only by refusing one.
 OPTIONAL = (
     *("temperature", "top_p", "top_k", "min_tokens", "seed", "stop"),
-    *("chat_template_kwargs", "stream_options", "reasoning_content"),
+    *("chat_template_kwargs", "stream_options", "reasoning_content", "store"),
 )
 REFUSAL = re.compile(
     r"unsupported|not support|unknown|unrecognized|unexpected|not permitted|not allowed",
@@ -175,7 +176,8 @@ class HttpEndpoint:
             status, wait = error.status_code, error.response.headers.get("retry-after", "")
             raise EndpointError(f"{host} answered {status}: {message}", status, wait) from None
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise EndpointError(f"{host} did not send a chat completion: {error!r}") from error
+            cause = str(error) if isinstance(error, WrongTypeError) else repr(error)
+            raise EndpointError(f"{host} did not send a chat completion: {cause}") from error
         except EndpointError:
             raise
         except Exception as error:  # Within a stream, the transport's own types come through.
@@ -208,6 +210,7 @@ def _body(request: ChatRequest, refused: frozenset[str], *, is_streamed: bool) -
         "tools": list(request.tools) or None,
         "logprobs": request.top_logprobs is not None or None,
         "chat_template_kwargs": dict(request.template_options) or None,
+        "store": None if request.may_store else False,
         **request.steering(),
     }
     messages = [{k: v for k, v in turn.items() if k not in refused} for turn in request.messages]
@@ -247,17 +250,18 @@ def _assemble(chunks: Iterator[Json], on_delta: Callable[[Delta], None]) -> Json
     calls: dict[int, Json] = {}
     usage = finish_reason = None
     for chunk in chunks:
-        choice = (chunk.get("choices") or [{}])[0]
-        change = choice.get("delta") or {}
-        for part in change.get("tool_calls") or ():
+        choice = checked_choice((chunk.get("choices") or [{}])[0])
+        change = choice.delta
+        for part in change.tool_calls:
             empty = {"id": "", "type": "function", "function": {"name": "", "arguments": ""}}
-            call = calls.setdefault(part.get("index", len(calls)), empty)
-            call["id"] = part.get("id") or call["id"]
-            for name in ("name", "arguments"):
-                call["function"][name] += (part.get("function") or {}).get(name) or ""
+            call = calls.setdefault(len(calls) if part.index is None else part.index, empty)
+            call["id"] = part.id or call["id"]
+            call["function"]["name"] += part.function.name
+            call["function"]["arguments"] += part.function.arguments
         usage = chunk.get("usage") or usage
-        finish_reason = choice.get("finish_reason") or finish_reason
-        content, reasoning = content + (change.get("content") or ""), reasoning + _reasoning(change)
+        finish_reason = choice.finish_reason or finish_reason
+        content += change.content
+        reasoning += change.reasoning_content or change.reasoning
         send(*((reasoning, content) if reasoning else ReplyFormat().so_far(content)), chunk)
     if finish_reason is None:
         raise EndpointError("The stream ended before its last event.")
@@ -267,25 +271,26 @@ def _assemble(chunks: Iterator[Json], on_delta: Callable[[Delta], None]) -> Json
     return {"choices": [{"message": message, "finish_reason": finish_reason}], "usage": usage}
 
 
-def _reasoning(message: Any) -> str:
-    return message.get("reasoning_content") or message.get("reasoning") or ""
-
-
 def _reply(body: Json, headers: Mapping[str, str]) -> ChatReply:
-    choice, usage = body["choices"][0], body.get("usage") or {}
-    message = {} if "text" in choice and "message" not in choice else choice["message"]
-    reasoning, text = _reasoning(message), message.get("content") or choice.get("text") or ""
-    if message and not reasoning:  # A server without a reasoning parser leaves it in the text.
+    given = body["choices"][0]
+    choice = checked_choice(given)
+    usage = checked_usage(body.get("usage") or {})
+    is_plain = "text" in given and "message" not in given
+    if not is_plain and given.get("message") is None:
+        raise WrongTypeError("choices.0 has no message.")
+    reasoning = choice.message.reasoning_content or choice.message.reasoning
+    text = choice.message.content or choice.text
+    if not is_plain and not reasoning:  # A server without a reasoning parser leaves it in the text.
         is_opened_by_prompt = REASONING_END in text and REASONING_START not in text
         reasoning, text, _ = ReplyFormat(is_opened_by_prompt).whole(text)
     return ChatReply(
         text=text,
         reasoning=reasoning,
-        tool_calls=message.get("tool_calls") or (),
-        finish_reason=choice.get("finish_reason") or "stop",
-        prompt_tokens=usage.get("prompt_tokens", 0),
-        completion_tokens=usage.get("completion_tokens", 0),
-        logprobs=(choice.get("logprobs") or {}).get("content") or (),
+        tool_calls=[call.as_json() for call in choice.message.tool_calls] or (),
+        finish_reason=choice.finish_reason or "stop",
+        prompt_tokens=usage.prompt_tokens,
+        completion_tokens=usage.completion_tokens,
+        logprobs=(given.get("logprobs") or {}).get("content") or (),
         original=body,
         receipt=headers.get(RECEIPT_HEADER),
         release=headers.get(RELEASE_HEADER),
