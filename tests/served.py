@@ -91,6 +91,10 @@ class Client(httpx.Client):
     def releases(self, scenario="default"):
         return self.get(f"/reef/scenarios/{scenario}/releases").json()["releases"]
 
+    def trained_on(self, scenario="default"):
+        """Each release's receipts, newest first. They come from the disk: no route has them."""
+        return [list(release.receipts) for release in self.run.releases(scenario).newest_first()]
+
     def settle(self):
         until(lambda: all(s["processor"]["idle"] for s in self.status()["scenarios"].values()))
 

@@ -36,8 +36,8 @@ ASK = {"model": "any", "messages": [user("Weather?")], "max_tokens": 40}
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
     root = tmp_path_factory.mktemp("recite")
-    (root / "harness" / "skills").mkdir(parents=True)
-    (root / "harness" / "skills" / "SKILL.md").write_text("Be brief.\n")
+    (root / "harness").mkdir()
+    (root / "harness" / "rules.md").write_text("Be brief.\n")
     overrides = {
         "harness.folder": root / "harness",
         "server.context": 500,
@@ -165,7 +165,7 @@ def test_reefs_client_runs_its_loop(client, tmp_path):
     assert (
         reef.harness_pull(scenario, tmp_path, version=row["artifact_version"]) == row["release_id"]
     )
-    assert (tmp_path / "skills" / "SKILL.md").read_text() == "Be brief.\n"
+    assert (tmp_path / "rules.md").read_text() == "Be brief.\n"
     assert reef.get("/reef/scenarios/a%2Fb%20c/releases")["releases"] == [row]
     for name, version in ((scenario, "7-nothing"), ("unheard of", None)):
         with pytest.raises(ReefClientError, match="404"):
@@ -291,7 +291,7 @@ def test_a_bad_body_gets_an_error_in_anthropics_shape(client, body, status):
         {"temperature": 1e-40, "top_p": 0, "top_k": 10**30, "seed": -(10**30), "stream": "yes"},
         {"max_tokens": 10**30},
         {"frequency_penalty": 0.0, "logit_bias": {}, "user": "u", "n": 1, "metadata": nested(63)},
-        {"store": '\\"' + "," * 2_000_000, "tools": None, "stop": None, "top_k": -1},
+        {"user": '\\"' + "," * 2_000_000, "tools": None, "stop": None, "top_k": -1},
     ],
     ids=range(4),
 )

@@ -124,9 +124,7 @@ def test_kill_9_loses_no_acknowledged_record_and_trains_none_twice(config, tmp_p
         releases = client.releases()
         assert client.chat(user("hi")).release == releases[0]["release_id"]
         assert client.status()["error"] is None
-    listed = [
-        (receipt, release["release_id"]) for release in releases for receipt in release["receipts"]
-    ]
+    listed = [(receipt, each.id) for each in run.releases().all() for receipt in each.receipts]
     assert set(Counter(receipt for receipt, _ in listed).values()) == {1}
     assert all(fate["release_id"] == dict(listed).get(fate["agent_record_id"]) for fate in fates)
     assert [line["step"] for line in tiny.metrics_of(tmp_path)] == list(range(1, len(releases)))

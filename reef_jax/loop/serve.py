@@ -6,6 +6,7 @@ The learner has a thread of its own. Its queue is the record store, so a crash l
 import contextlib
 import functools
 import logging
+import os
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,19 +16,20 @@ from ml_collections import ConfigDict
 
 from reef_jax.core import hosts
 from reef_jax.core.endpoint import Endpoint
-from reef_jax.core.errors import Faults
+from reef_jax.core.errors import Faults, UserError
 from reef_jax.core.http_endpoint import HttpEndpoint
 from reef_jax.core.releases import DEFAULT_SCENARIO, BaseModel, ReleaseWeights
 from reef_jax.loop.agents import SearchPlan, checked_harness
 from reef_jax.loop.loop import Loop
 from reef_jax.loop.served_search import ServedSearches
 from reef_jax.recipes import checked_recipe
+from reef_jax.rollouts.harness import load_harness
 from reef_jax.serving.server import Server
 from reef_jax.serving.service import Service
 from reef_jax.store.records import Records
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.scenarios import Scenarios
-from reef_jax.store.trees import read_folder, store_tree
+from reef_jax.store.trees import store_tree
 
 logger = logging.getLogger(__name__)
 
@@ -46,12 +48,12 @@ def running_server(
     Only process 0 listens. Another stays in this block until that one has left it.
     """
     recipe, is_local = checked_recipe(config, is_served=True), not config.endpoint.url
-    texts = read_folder(config.harness.folder) if config.harness.folder else {}
+    texts = load_harness(config.harness.folder).files
     with contextlib.ExitStack() as stack:
         plan = None
         if recipe.changes == "files" and not run.is_training_run():
             plan = stack.enter_context(contextlib.closing(SearchPlan(config, run)))
-            texts = dict(checked_harness(config).files)
+            texts = checked_harness(config).files
         if is_local:
             from reef_jax.loop.served_training import LocalModel
             from reef_jax.model.runtime import prepare_runtime
@@ -61,6 +63,7 @@ def running_server(
         held: dict[str, Any] = {}  # What only process 0 has.
         url = _listen(config, stack, held)
         run.check_resumable(config, fixed=None if inputs else FIXED)
+        _make_private(run)
         model = LocalModel(config, run, stack, recipe) if is_local else Proxy(config.endpoint)
         _record_config(config, run, {"model.name": model.identity.fingerprint}, inputs)
         first = model.start(), store_tree(run.files, texts)
@@ -99,6 +102,7 @@ def running_server(
                 learner,
                 model.context,
                 recipe.takes_requests,
+                is_experiment=bool(inputs),
             )
             stack.enter_context(held["server"].serving(service))
         yield url
@@ -108,6 +112,20 @@ def running_server(
 def _listen(config: ConfigDict, stack: contextlib.ExitStack, held: dict[str, Any]) -> str:
     held["server"] = stack.enter_context(contextlib.closing(Server(config.server)))
     return held["server"].url
+
+
+@hosts.on_leader
+def _make_private(run: RunDirectory) -> None:
+    """Closes the run directory to other accounts. A bucket has its own rules."""
+    for folder in (run.disk, run.path):
+        try:
+            if "://" not in str(folder) and os.stat(folder).st_mode & 0o077:
+                os.chmod(folder, 0o700)
+        except OSError as error:
+            raise UserError(
+                f"{folder} would hold people's chats, and cannot be made private: "
+                f"{error.strerror}. Choose a --workdir that you own."
+            ) from error
 
 
 def _record_config(

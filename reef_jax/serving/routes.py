@@ -29,6 +29,8 @@ from reef_jax.store.trees import open_tree
 
 router = APIRouter(prefix="/reef")
 
+# These notes tell of the chat that followed a turn, which another client may have sent.
+OF_THE_NEXT_CHAT = ("followed_by", "hints")
 
 RecordId = Annotated[str, Field(pattern=r"\S", max_length=256)]
 
@@ -94,21 +96,28 @@ def _record(request: Request, record_id: str) -> Record:
 
 @router.get("/receipts/{record_id:path}")
 def explain(request: Request, record_id: str) -> Json:
-    return service_of(request).records.explain(_record(request, record_id))
+    explained = service_of(request).records.explain(_record(request, record_id))
+    return {name: value for name, value in explained.items() if name not in OF_THE_NEXT_CHAT}
 
 
 @router.delete("/receipts/{record_id:path}")
 def delete(request: Request, record_id: str) -> Json:
     record = _record(request, record_id)
-    deleted = service_of(request).records.delete(scenario=record.scenario, record_id=record.id)
-    return {"deleted": deleted}
+    return _delete(service_of(request), record.scenario, record.id)
 
 
 @router.delete("/scenarios/{scenario:path}/records")
 def delete_all(request: Request) -> Json:
     service = service_of(request)
     scenario = service.scenarios.get(scenario_name(request, is_required=True))
-    return {"deleted": service.records.delete(scenario=scenario.name)}
+    return _delete(service, scenario.name)
+
+
+def _delete(service: Service, scenario: str, record_id: str | None = None) -> Json:
+    """Answers only once the copy of a run at a URL has lost the records too."""
+    deleted = service.records.delete(scenario=scenario, record_id=record_id)
+    service.run.push()
+    return {"deleted": deleted}
 
 
 @router.get("/status")
@@ -177,7 +186,7 @@ def _manifest(release: Release) -> Json:
 
 
 def _rows(scenario: Scenario) -> list[Json]:
-    """Oldest first."""
+    """The releases, oldest first. They name no receipt, since a receipt opens its chat."""
     releases, rows, consumed = scenario.history.all(), [], 0
     head = [release for release in releases if not release.pending][-1]
     for release in releases:
@@ -192,7 +201,6 @@ def _rows(scenario: Scenario) -> list[Json]:
             "recorded_at": None if release.operation == "creation" else release.recorded_at,
             "operation": release.operation,
             "record_progress": {"consumed": consumed},
-            "receipts": release.receipts,
         }
         if release.operation == "training":
             row["metrics"] = release.evidence

@@ -163,7 +163,11 @@ class Server:
 
 def _sweep(service: Service, stop: threading.Event) -> None:
     lifetime = service.config.records.keep_days * DAY
+    is_pushed = True
     while lifetime and not stop.is_set():
         with contextlib.suppress(RunError), service.faults.watching("Deleting old records"):
-            service.records.delete(before=time.time() - lifetime)
+            if service.records.delete(before=time.time() - lifetime) or not is_pushed:
+                is_pushed = False  # If the push fails, the next sweep tries it again.
+                service.run.push()
+                is_pushed = True
         stop.wait(min(SWEEP_SECONDS, max(0.1, lifetime / 4)))
