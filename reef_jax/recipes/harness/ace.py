@@ -141,7 +141,8 @@ class Ace(HarnessRecipe):
         for reflection, _ in lessons:  # First, so that no mark falls on a bullet that it never saw.
             new = new.marked(reflection)
         for text in itertools.chain.from_iterable(texts for _, texts in lessons):
-            new = new.with_bullet(text)
+            if not step.admit.served.is_quoted_in(text):  # Or admission would refuse them all.
+                new = new.with_bullet(text)
         new = new.pruned(harm=settings.harm, most=settings.max_bullets)
         step.metrics |= {
             "ace/bullets": len(new.bullets),

@@ -32,6 +32,8 @@ RULE_TOKENS, MOST_CORRECTED, EXAMPLES = 48, 3, 2
 
 
 def write_rule(step: Step, situation: str, traces: Sequence[Trajectory]) -> str:
+    """One rule, with worked examples from the config's tasks. A served chat is never an example."""
+    traces = [trace for trace in traces if trace.task is not None]
     rule = first_sentence(step.proposer.reply(situation, RULE, max_tokens=RULE_TOKENS))
     bar = step.config.eval.pass_reward
     failed = [trace for trace in traces if trace.fails(bar)][:MOST_CORRECTED]

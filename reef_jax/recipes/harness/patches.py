@@ -3,14 +3,22 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from reef_jax.core.errors import CredentialError, UserError
 from reef_jax.core.http_endpoint import read_key
-from reef_jax.rollouts.harness import CODE_KINDS, KEY_SHAPES, kind_of, normal_text, read_harness
+from reef_jax.recipes.harness.served_text import ServedText
+from reef_jax.rollouts.harness import (
+    CODE_KINDS,
+    KEY_SHAPES,
+    edited,
+    kind_of,
+    normal_text,
+    read_harness,
+)
 from reef_jax.rollouts.rollout import Tree
 from reef_jax.sandbox import Sandbox, scratch_folder
 from reef_jax.store.trees import changed_paths
@@ -21,6 +29,7 @@ LARGEST_TREE = 1 << 20  # In characters.
 DEEPEST = 16
 LOAD_SECONDS = 30.0
 SHORTEST_KEY = 8  # Local servers take keys such as "x" or "none", which any text may hold.
+QUOTES_A_CHAT = "It quotes a served chat, and every client gets these files. Use other words."
 # With examples, since a small model writes a placeholder such as NAME as it stands.
 LAYOUT = {
     "rules": "rules.md: text that is always in the system prompt.",
@@ -44,8 +53,11 @@ class UnusableError(Exception):
 
 @dataclass
 class Admission:
+    """The check on what a step may write: to the harness, and to its own record."""
+
     config: ConfigDict
     saw_credential: bool = False
+    served: ServedText = field(default_factory=ServedText)  # The chats that the step reads.
 
     def may_write(self, path: str) -> bool:
         try:
@@ -77,6 +89,8 @@ class Admission:
             kind_of(path)
         if not (changed := changed_paths(parent, texts)):
             raise UserError("It changes nothing.")
+        if self.quotes_served_text(parent, texts):
+            raise UserError(QUOTES_A_CHAT)
         for path in changed:
             if any(key in path or key in texts.get(path, "") for key in self._keys()):
                 raise CredentialError(f"{path} holds an endpoint's key.")
@@ -84,11 +98,16 @@ class Admission:
                 raise UserError(f"{path} is of a kind that this search may not write.")
         if sum(map(len, texts.values())) > LARGEST_TREE:
             raise UserError(f"The tree would hold more than {LARGEST_TREE} characters.")
-        tree = read_harness(texts).files
+        tree = read_harness(edited(parent, texts)).files
         for path in changed:
             if path in tree and kind_of(path) in CODE_KINDS:
                 self._load(path, tree[path])
         return tree
+
+    def quotes_served_text(self, parent: Tree, tree: Tree) -> bool:
+        """Whether the name or the text of a file that differs from the parent's quotes a chat."""
+        written = (path for path in changed_paths(parent, tree) if path in tree)
+        return any(self.served.is_quoted_in(text) for p in written for text in (p, tree[p]))
 
     def _load(self, path: str, source: str) -> None:
         program = f"exec(compile({source!r}, {path!r}, 'exec'), {{'__name__': 'loading'}})"
@@ -99,6 +118,9 @@ class Admission:
             raise UserError(f"{path} does not load: {cause}")
 
     def without_keys(self, text: str) -> str:
+        """The text as it may be stored: with no key, and no quote of a served chat."""
+        if self.served.is_quoted_in(text):
+            return "[a text that quotes a served chat]"
         for key in self._keys():
             text = text.replace(key, "[key]")
         if re.search("-----BEGIN [A-Z ]*PRIVATE KEY", text):

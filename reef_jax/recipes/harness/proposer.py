@@ -129,6 +129,7 @@ class Proposer:
     spent: Counter[str] = field(default_factory=Counter)
     replies: list[str] = field(default_factory=list)
     events: list[Json] = field(default_factory=list)  # Of its work through tools.
+    caution: str = ""  # A last paragraph for every prompt.
     _asked: Counter[str] = field(default_factory=Counter)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -155,6 +156,7 @@ class Proposer:
         schema: Json | None = None,
     ) -> ChatReply:
         """A `question` gets a turn of its own, or a small model would carry on with the prompt."""
+        prompt = self._with_caution(prompt)
         turns = [("user", prompt), *[("assistant", HAS_READ), ("user", question)] * bool(question)]
         settings = self.config.proposer
         request = ChatRequest(
@@ -216,7 +218,7 @@ class Proposer:
             read_only,
             must_call,
         )
-        messages = [{"role": "user", "content": prompt}]
+        messages = [{"role": "user", "content": self._with_caution(prompt)}]
         episode = self._guarded(
             lambda: agent.run(messages, workspace, seed=seed, log=self.events.append)
         )
@@ -230,6 +232,9 @@ class Proposer:
         """Side by side, so that the endpoint batches the calls."""
         with ThreadPoolExecutor(self.config.search.parallel, "proposer") as pool:
             return list(pool.map(function, items))
+
+    def _with_caution(self, prompt: str) -> str:
+        return f"{prompt}\n\n{self.caution}" if self.caution else prompt
 
     def _next_seed(self, question: str) -> int:
         """From the question, so that the order of threads has no say."""

@@ -129,9 +129,11 @@ def _decide(step: Step, name: str, episodes: Sequence[Studied]) -> Edit | Unusab
     )
     form, traces = Edit if name else Creation, [episode.trace for episode in episodes]
     try:
-        return fill(step, form, prompt, traces=traces, temperature=DECISION_HEAT)
+        edit = fill(step, form, prompt, traces=traces, temperature=DECISION_HEAT)
     except UnusableError as error:
         return error
+    # A rationale retells the episodes, and every client can read a release's evidence.
+    return edit.model_copy(update={"rationale": ""}) if step.reported else edit
 
 
 def _apply(step: Step, pool: Tree, written: set[str], own: str, decision: Edit) -> Tree:

@@ -16,8 +16,9 @@ from reef_jax.core.config import flatten
 from reef_jax.core.endpoint import Json
 from reef_jax.core.records import Metrics, Task, Trajectory, shuffled_slice
 from reef_jax.judging.gate import Gate
-from reef_jax.recipes.harness.patches import Admission
+from reef_jax.recipes.harness.patches import QUOTES_A_CHAT, Admission
 from reef_jax.recipes.harness.proposer import Proposer, as_data, clipped, mean_score
+from reef_jax.recipes.harness.served_text import ServedText
 from reef_jax.rollouts.environments import Grade, SingleTurn
 from reef_jax.rollouts.evaluation import cost_of
 from reef_jax.rollouts.rollout import Job, Runner, Tree
@@ -34,6 +35,9 @@ SETTING = (
 # These count only where they are set.
 ENVIRONMENT = ("env", "reward_weights", "user.", "judge.rubric", "openenv.", "endpoint.extra_body")
 LONGEST_REJECTED = 600
+CHATS_ARE_PRIVATE = (
+    "Users' chats are private. Use your own words, and repeat no phrase, name or number from them."
+)
 
 
 class SearchTasks(NamedTuple):
@@ -75,6 +79,11 @@ class Step:
     least_episodes: int = 1  # With fewer left in the budget, no further step starts.
     release: str | None = None  # That which it builds on.
     trajectories: list[Trajectory] = field(default_factory=list)  # All that it has run.
+
+    def __post_init__(self) -> None:
+        if self.reported:
+            self.admit.served = ServedText(self.reported, [*self.head, *self.head.values()])
+            self.proposer.caution = CHATS_ARE_PRIVATE
 
     @property
     def episodes_left(self) -> float:
@@ -153,6 +162,11 @@ class Step:
     def decide(
         self, candidate: Tree, parent: Tree, gate: Gate, new: Scores, old: Scores, /, **notes: Any
     ) -> None:
+        """Records the gate's verdict on these scores."""
+        # Checked here too, since a user's recipe may bring a tree that it never had admitted.
+        if self.admit.quotes_served_text(self.head, candidate):
+            self.skip(QUOTES_A_CHAT)
+            return
         accepted, evidence = gate(new, old)
         for side, scores in (("candidate", new), ("head", old)):
             if self.measure(f"score/{side}", [score for task in scores for score in task]):
