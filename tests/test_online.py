@@ -78,8 +78,9 @@ def test_stock_clients_teach_and_every_receipt_tells_its_fate(client, scenario, 
         "trained",
     ]
     assert [f["release_id"] for f in fates[3:]] == [None, head["release_id"], head["release_id"]]
-    assert (head["receipts"], head["parent_release_id"]) == ([good, hinted], first["release_id"])
-    assert json.loads(cli("records", client.run.path, hinted).out) == fates[-1]
+    assert client.trained_on(scenario) == [[good, hinted], []]
+    assert head["parent_release_id"] == first["release_id"]
+    assert json.loads(cli("records", client.run.path, hinted).out).items() >= fates[-1].items()
     metrics = head["metrics"]
     assert (metrics["reward/mean"], metrics["teacher/hinted"]) == (0.5, 0.5)
     assert metrics["logp_gap/mean"] < 1e-4 < min(metrics["drift/kl"], metrics["drift/weights"])
@@ -94,6 +95,22 @@ def test_stock_clients_teach_and_every_receipt_tells_its_fate(client, scenario, 
     assert audit["verdict"] == "weights"
     assert all(".lora_" in tensor["name"] for tensor in audit["tensors"])
     assert fingerprint(client) != untrained == fingerprint(client, **{"x-reef-scenario": "default"})
+
+
+def test_no_route_hands_out_the_receipt_or_the_words_of_another_chat(client, scenario, cli):
+    trained = batch(client, ["good", "hint:Mention Zenobia next time."])
+    client.settle()
+    notes = json.loads(cli("records", client.run.path, trained[1]).out)
+    lists = ["/reef/status", "/reef/scenarios", "/reef/harness/releases", "/reef/harness/versions"]
+    lists += [f"/reef/scenarios/{scenario}/{name}" for name in ("releases", "versions")]
+    listed = "".join(client.get(path).text for path in lists)
+    assert client.trained_on(scenario)[0] == trained
+    assert not any(receipt in listed for receipt in trained)
+    page = json.dumps(client.fate(trained[1]))
+    assert notes["followed_by"] not in page and "Zenobia" not in page
+    assert "Zenobia" in notes["hints"][0]
+    client.delete(f"/reef/receipts/{notes['followed_by']}")
+    assert "Zenobia" not in cli("records", client.run.path, trained[1]).out
 
 
 def test_rollback_and_a_new_scenario_serve_an_older_releases_very_weights(client, scenario):
@@ -118,10 +135,10 @@ def test_rollback_and_a_new_scenario_serve_an_older_releases_very_weights(client
 def test_a_failed_update_leaves_the_last_release_serving(client, scenario, monkeypatch, fault):
     update, before = Learner.update, fingerprint(client)
 
-    def broken(learner, state, samples):
+    def broken(learner, state, samples, fresh):
         if fault == "raises":
             raise MemoryError("out of device memory")
-        state, metrics = update(learner, state, samples)
+        state, metrics = update(learner, state, samples, fresh)
         return state._replace(params={k: v * np.inf for k, v in state.params.items()}), metrics
 
     with monkeypatch.context() as patch:
@@ -184,7 +201,7 @@ def test_a_full_disk_shows_in_the_status_and_loses_nothing(client, scenario, mon
     assert client.chat(user("and now?")).receipt
     until(lambda: client.status()["error"] is None)
     client.settle()
-    assert [release["receipts"] for release in client.releases(scenario)] == [receipts, []]
+    assert client.trained_on(scenario) == [receipts, []]
 
 
 def test_a_fault_after_the_manifest_cannot_train_a_turn_twice(client, scenario, monkeypatch):
@@ -197,7 +214,7 @@ def test_a_fault_after_the_manifest_cannot_train_a_turn_twice(client, scenario, 
         until(lambda: client.status()["error"])
     until(lambda: client.status()["error"] is None)
     client.settle()
-    assert [release["receipts"] for release in client.releases(scenario)] == [receipts, []]
+    assert client.trained_on(scenario) == [receipts, []]
     lines = tiny.read_lines(client.run.metrics_file.read_text())
     assert [line["step"] for line in lines if line["scenario"] == scenario] == [1]
 
@@ -209,7 +226,7 @@ def test_a_record_deleted_during_its_update_trains_nothing(client, scenario, mon
         client.delete(f"/reef/receipts/{deleted}")
     [later] = batch(client, ["good"])
     client.settle()
-    assert [release["receipts"] for release in client.releases(scenario)] == [[other, later], []]
+    assert client.trained_on(scenario) == [[other, later], []]
 
 
 def test_the_gate_holds_back_a_worse_update_until_it_is_promoted(folder, judge, tmp_path):
@@ -247,6 +264,33 @@ def test_the_gate_holds_back_a_worse_update_until_it_is_promoted(folder, judge, 
         assert head["content_id"] == held["content_id"]
         assert client.fate(receipts[0])["release_id"] == head["release_id"]
         assert fingerprint(client) != before
+
+
+def test_a_gate_that_fails_once_is_run_again_on_the_same_update(
+    folder, judge, tmp_path, monkeypatch
+):
+    source = (
+        "faults = [ConnectionError('reset')]\n"
+        "def flaky(task, text):\n    if faults: raise faults.pop()\n    return 1.0"
+    )
+    (tmp_path / "flaky_reward.py").write_text(source)
+    overrides = {
+        "reward": f"{tmp_path}/flaky_reward.py:flaky",
+        "gate.policy": "floor",
+        "data.eval_size": 2,
+        "openclaw.teacher_weight": 0.0,
+    }
+    update = Learner.update
+    updates = []
+    monkeypatch.setattr(Learner, "update", lambda *given: updates.append(1) or update(*given))
+    config = served.learning_config(folder, judge, overrides)
+    with served.server(config, tmp_path / "run") as client:
+        receipts = batch(client)
+        until(lambda: "reset" in (client.status()["error"] or ""))
+        client.settle()
+        assert [client.fate(receipt)["fate"] for receipt in receipts] == ["trained"] * 2
+        until(lambda: client.status()["error"] is None)
+    assert len(updates) == 1
 
 
 def test_a_restart_keeps_open_sessions_the_queue_and_the_optimiser(folder, judge, tmp_path):

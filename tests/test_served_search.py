@@ -116,12 +116,28 @@ def test_a_request_goes_first_and_its_code_waits_for_a_person(lab):
         )
 
 
-def test_an_outage_shows_in_the_status_and_the_reports_keep_their_place(lab):
-    lab.proposer.answer = lambda body: (401, {})
+@pytest.mark.parametrize("status", [401, 503])
+def test_an_outage_shows_in_the_status_and_the_reports_keep_their_place(lab, status):
+    lab.proposer.answer = lambda body: (status, {})
     with serve(lab, "skillclaw", {"search.batch_size": 1}) as client:
         _, sent = graded(client, 1)
-        until(lambda: "401" in (client.status()["error"] or ""))
+        until(lambda: str(status) in (client.status()["error"] or ""))
         lab.proposer.answer = in_order(NEW)
+        client.settle()
+        assert client.fate(sent)["fate"] == "trained"
+
+
+def test_a_gate_that_fails_once_is_run_again_on_the_same_reports(lab):
+    source = (
+        "faults = [ConnectionError('reset')]\n"
+        "def flaky(task, text):\n    if faults: raise faults.pop()\n    return 1.0"
+    )
+    (lab.root / "flaky_reward.py").write_text(source)
+    lab.proposer.answer = lambda body: NEW
+    settings = {"reward": f"{lab.root}/flaky_reward.py:flaky", "gate.policy": "floor"}
+    with serve(lab, "skillclaw", settings | {"search.batch_size": 1}) as client:
+        _, sent = graded(client, 1)
+        until(lambda: "reset" in (client.status()["error"] or ""))
         client.settle()
         assert client.fate(sent)["fate"] == "trained"
 

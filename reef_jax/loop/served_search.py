@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from reef_jax.core import hosts
 from reef_jax.core.endpoint import ChatReply, ChatRequest, Delta, Endpoint, Json
+from reef_jax.core.errors import RunError
 from reef_jax.core.records import Trajectory
 from reef_jax.loop.loop import Loop, Report
 from reef_jax.loop.search import Search, SearchParts
@@ -106,6 +107,9 @@ class ServedSearch(Search):
             given.request.content["request"] if given.request else "",
             [as_trace(report, chats, skills) for report, chats in given.graded],
         )
+        if record["spent"].get("proposer_faults") and not record["release"]:
+            reasons = " ".join(proposal["reason"] for proposal in record["proposals"][-1:])
+            raise RunError(f"A call to the proposer failed, so the step is taken again. {reasons}")
         # They quote people's chats, which must be gone once their records are deleted.
         return record | {
             "replies": [],

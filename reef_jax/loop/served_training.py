@@ -38,6 +38,7 @@ from reef_jax.recipes.base import NO_GATE, ServedRecipe, recipe_code
 from reef_jax.rollouts.evaluation import evaluation_settings
 from reef_jax.rollouts.harness import read_harness
 from reef_jax.rollouts.rollout import Rollouts
+from reef_jax.sampling.slots import DivergedError
 from reef_jax.store.records import Record, Records, Status
 from reef_jax.store.releases import folder_name, read_weights
 from reef_jax.store.run_directory import RunDirectory
@@ -164,14 +165,18 @@ class Work(NamedTuple):
     is_batch: bool  # Or else they wait for the judge.
     is_fresh: bool = False  # The head drew them all, and in this process.
 
+    def is_same_as(self, other: "Work") -> bool:
+        same_turns = [turn.id for turn in self.records] == [turn.id for turn in other.records]
+        return self.head == other.head and same_turns
+
 
 class Trained(NamedTuple):
     work: Work
     states: dict[str, TrainState]  # The policy's is under the empty name.
     endpoint: Endpoint
-    accepted: bool
     metrics: Metrics
     also_read: Sequence[str]
+    accepted: bool = False
 
 
 class ServedTraining:
@@ -195,6 +200,7 @@ class ServedTraining:
             self._states[name] = TrainStates(parts, folder / f"_{name}", other.init, load)
         self._drift = Drift(policy, parts.base, parts.scorer(parts.starting_weights), parts.issue)
         self._baselines: dict[str, tuple[ReleaseWeights, TaskScores]] = {}
+        self._ungated: dict[str, Trained] = {}  # By scenario: an update whose gate failed to run.
         self._caught_up: set[str] = set()
         self._updating: str | None = None
         self._started = time.time()
@@ -267,6 +273,22 @@ class ServedTraining:
             self._records.advance(head.scenario, {turn: (new, {}) for turn, new in moved.items()})
 
     def propose(self, given: Work) -> Trained | None:
+        """The update and the gate's verdict, or None if the batch cannot be trained on.
+
+        A gate that fails says nothing about the batch. The update is kept, and gated again.
+        """
+        name = given.head.scenario
+        trained = self._ungated.pop(name, None)
+        if not (trained and trained.work.is_same_as(given)):
+            trained = self._train_or_give_up(given)
+        if not trained:
+            return None
+        self._ungated[name] = trained
+        gated = self._gated(trained)
+        del self._ungated[name]
+        return gated
+
+    def _train_or_give_up(self, given: Work) -> Trained | None:
         try:
             with self._faults.watching(f"The last update of {given.head.scenario!r}"):
                 return self._train(given)
@@ -294,40 +316,47 @@ class ServedTraining:
         weights, metrics = learner.weights(state), update.metrics | learned
         if learned["updates/non_finite"]:
             raise RunError("The gradient was not finite.")
-        if has_moved := learned["updates/applied"]:
+        if learned["updates/applied"]:
             metrics |= self._drift(state.params, scorer(weights), update.samples[0])
         # A finite gradient can still overflow the weights, and NaN must never be served.
         if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
             raise RunError(f"After the step, {broken[0]} is not finite.")
-        endpoint = self._parts.engine.holding(weights)
-        decision = self._gate(work.head, endpoint) if has_moved else Gate("always")([], [])
-        metrics |= {f"gate/{k}": v for k, v in decision.evidence.items() if k != "policy"} | {
-            "gate/accepted": int(decision.accepted),
+        metrics |= {
             "staleness/max": max(work.head.version - turn.oldest_version for turn in work.records),
             "time/update": time.perf_counter() - started,
         }
-        return Trained(
-            work,
-            {"": state, **update.auxiliary},
-            endpoint,
-            decision.accepted,
-            metrics,
-            update.also_read,
-        )
+        endpoint = self._parts.engine.holding(weights)
+        return Trained(work, {"": state, **update.auxiliary}, endpoint, metrics, update.also_read)
+
+    def _gated(self, trained: Trained) -> Trained:
+        started = time.perf_counter()
+        decision = Gate("always")([], [])
+        if trained.metrics["updates/applied"]:
+            decision = self._gate(trained.work.head, trained.endpoint)
+        evidence = {f"gate/{k}": v for k, v in decision.evidence.items() if k != "policy"}
+        metrics = trained.metrics | evidence | {"gate/accepted": int(decision.accepted)}
+        metrics["time/update"] += time.perf_counter() - started
+        return trained._replace(metrics=metrics, accepted=decision.accepted)
 
     @hosts.on_leader
     def _gate(self, head: Release, candidate: Endpoint) -> Decision:
         """Both sides draw the same random numbers, so stored scores are what a rerun would give."""
         gate = Gate.from_config(self.config.gate, auto="always")
         if gate.policy in ("always", "floor"):
-            return gate(self._scores(head, candidate), [])
+            return self._decide(gate, head, candidate, [])
         scenario = self._scenarios.get(head.scenario)
         weights, served = scenario.history.find(self.config.gate.baseline).weights, scenario.head
         if self._baselines.get(scenario.name, (None,))[0] != weights:
             is_loaded = served.release.weights == weights
             endpoint = served.endpoint if is_loaded else self._model.open_endpoint(weights)
             self._baselines[scenario.name] = weights, self._scores(head, endpoint)
-        return gate(self._scores(head, candidate), self._baselines[scenario.name][1])
+        return self._decide(gate, head, candidate, self._baselines[scenario.name][1])
+
+    def _decide(self, gate: Gate, head: Release, candidate: Endpoint, old: TaskScores) -> Decision:
+        try:
+            return gate(self._scores(head, candidate), old)
+        except DivergedError:  # This is the candidate's own fault, which no second try would mend.
+            return Decision(False, {"diverged": 1})
 
     def _scores(self, head: Release, endpoint: Endpoint) -> TaskScores:
         config, parts, samples = self.config, self._parts, self.config.eval.samples
