@@ -8,6 +8,7 @@ import functools
 import logging
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -91,6 +92,7 @@ def _silence_repeated_errors() -> None:
     """
     for name in ("absl", "asyncio"):
         logging.getLogger(name).addFilter(lambda record: not _is_orbax_error(record))
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited", module="orbax")
     print_error = sys.unraisablehook
 
     def print_unless_late(failure: Any) -> None:
@@ -102,9 +104,9 @@ def _silence_repeated_errors() -> None:
 
 
 def _is_orbax_error(record: logging.LogRecord) -> bool:
-    frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else ()
-    files = [record.pathname, *(frame.filename for frame in frames)]
-    return record.levelno == logging.ERROR and any("orbax" in file for file in files)
+    """Whether Orbax logged or raised it, or it names one of Orbax's temporary folders."""
+    told = traceback.format_exception(*record.exc_info) if record.exc_info else []
+    return record.levelno == logging.ERROR and "orbax" in "".join([record.pathname, *told])
 
 
 @hosts.on_leader
