@@ -26,8 +26,12 @@ def is_current(run: RunDirectory, path: Path, version: str) -> bool:
     stored = read_json(path)
     if "reward_version" in stored:
         return stored["reward_version"] == version
-    # An earlier release stamped no version, but it kept each text that a plug-in had.
-    return all(len(texts) < 2 for texts in reward_texts(run))
+    return not was_reward_edited(run)
+
+
+def was_reward_edited(run: RunDirectory) -> bool:
+    """For what an earlier release scored. It stamped no version, but kept each plug-in's texts."""
+    return any(len(texts) > 1 for texts in reward_texts(run))
 
 
 def reward_texts(run: RunDirectory) -> list[list[str]]:

@@ -20,7 +20,7 @@ from reef_jax.core.errors import RunError
 from reef_jax.core.records import Task, Trajectory
 from reef_jax.core.releases import Release
 from reef_jax.judging.gate import Gate
-from reef_jax.loop.evaluations import is_current
+from reef_jax.loop.evaluations import is_current, was_reward_edited
 from reef_jax.loop.loop import Loop, Report
 from reef_jax.recipes.base import HarnessRecipe, recipe_code
 from reef_jax.recipes.harness.patches import Admission, UnusableError
@@ -54,6 +54,7 @@ class Journal:
         self.verdicts: Counter[str] = Counter()
         self.scores: dict[str, float] = {}
         self.rejected: list[Json] = []
+        self.first_reward_version: str | None = None  # An earlier release recorded none.
         self.steps_without_release = self.steps_without_proposer = 0
         for path in sorted(folder.glob("step-*.json")):
             self._take(read_json(path))
@@ -65,6 +66,8 @@ class Journal:
     def _take(self, record: Json) -> None:
         proposals, spent = record["proposals"], Counter[str](record["spent"])
         self.last = record
+        if record["step"] == 1:
+            self.first_reward_version = record.get("reward_version")
         self.spent.update(spent)
         self.verdicts.update(proposal["verdict"] for proposal in proposals)
         self.scores |= record["scores"]
@@ -204,6 +207,7 @@ class Search:
             "step": step.number,
             "recipe": self.config.recipe,
             "base": base.id,
+            "reward_version": self.parts.runner.env.version,
             **_without_keys(texts, step.admit),
             "release": release,
             "least_episodes": step.least_episodes,
@@ -283,12 +287,18 @@ class Search:
             release=base.id,
             files=self.run.files,
             weights=self._accepted_weights().weights.tensors_hash or "",
+            edited_reward=parts.runner.env.version if self._is_reward_edited() else "",
             episodes_before=journal.spent["episodes"],
             stored_scores=journal.scores,
             rejected=journal.rejected,
             request=request,
             reported=reported,
         )
+
+    def _is_reward_edited(self) -> bool:
+        if self.journal.first_reward_version is None:
+            return bool(self.journal.last["step"]) and was_reward_edited(self.run)
+        return self.journal.first_reward_version != self.parts.runner.env.version
 
     def _recheck(self, step: Step, base: Release) -> Release | None:
         """The release before the head, if it beats the head on fresh episodes."""

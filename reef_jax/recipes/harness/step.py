@@ -67,6 +67,7 @@ class Step:
     folder: Path  # For what is too large for `state`.
     files: Path
     weights: str = ""  # The hash of the trained tensors, if the model has any.
+    edited_reward: str = ""  # The version of the reward's code, if the run began with another.
     episodes_before: int = 0
     stored_scores: dict[str, float] = field(default_factory=dict)
     rejected: Sequence[Json] = ()
@@ -99,7 +100,7 @@ class Step:
         keys.pop("agent.folders")  # Where a program lies, like the endpoint's address.
         keys |= {} if self.config.data.chat_template else {"data.chat_template": False}
         keys |= {"rollout.max_turns": self.config.rollout.max_turns} if self.config.env else {}
-        return _hashed(keys, fingerprint(self.tasks.select) + self.weights)
+        return _hashed(keys, fingerprint(self.tasks.select) + self.weights + self.edited_reward)
 
     def run(
         self, jobs: Sequence[Job], grade: Grade | None = None, *, is_forgiving: bool = False
