@@ -62,8 +62,8 @@ class LocalModel:
             load_loss(config)
             recipe.served.check_inputs(config)
             if config.gate.policy not in NO_GATE:
-                self.gate_tasks = load_held_out(config.data)
-                parts.env.check(self.gate_tasks)
+                self.gate_tasks = load_held_out(config.data, has_env=bool(config.env))
+                parts.env.held_out.check(self.gate_tasks)
                 parts.model.prompts(self.gate_tasks, in_engine=True)
         self.context, self.identity = parts.model.served_context, parts.identity
         self.publisher = Publisher(run, parts.model.policy, self.identity)
@@ -364,7 +364,11 @@ class ServedTraining:
             return []
         files = open_tree(parts.run.files, head.files) if config.rollout.agent else {}
         rollouts = Rollouts(
-            config, parts.env, parts.model.sampler, lambda: parts.engine, read_harness(files)
+            config,
+            parts.env.held_out,
+            parts.model.sampler,
+            lambda: parts.engine,
+            read_harness(files),
         )
         jobs = [(tasks[seed // samples], seed) for seed in range(len(tasks) * samples)]
         # A few at a time, so that clients' requests do not queue behind the whole exam.

@@ -38,10 +38,9 @@ from reef_jax.serving.server import configured_tokens
 from reef_jax.store.files import read_json, write_json, write_text
 from reef_jax.store.metrics import Board
 from reef_jax.store.run_directory import RunDirectory
-from reef_jax.tasks.columns import Columns
 from reef_jax.tasks.rewards import load_reward
-from reef_jax.tasks.sources import Source, read_tasks
-from reef_jax.tasks.splits import fingerprint
+from reef_jax.tasks.sources import read_tasks
+from reef_jax.tasks.splits import fingerprint, source_of
 
 GSM8K_TEST_SIZE = 1319
 # fmt: off
@@ -57,8 +56,7 @@ ROWS = (
 def load_problems(config: ConfigDict) -> list[Task]:
     """One for each of `steps` sessions. With `homework.problems=in_order`, any tasks will do."""
     data = config.data
-    columns = Columns(data.question_column, data.answer_column)
-    tasks = read_tasks(Source(data.train, data.train_split, data.subset, columns))
+    tasks = read_tasks(source_of(data, data.train, data.train_split))
     if config.homework.problems == "reference":
         if len(tasks) != GSM8K_TEST_SIZE:
             raise UserError(
