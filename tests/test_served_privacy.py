@@ -143,6 +143,18 @@ def test_a_run_at_a_url_is_private_and_deletion_reaches_its_copy(upstream, tmp_p
         until(lambda: b"Zenobia" not in (bucket / "records.sqlite").read_bytes(), seconds=10)
 
 
+def test_the_command_that_deletes_records_reaches_the_copy_at_a_url(
+    upstream, tmp_path, monkeypatch, cli
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    url = f"file://{tmp_path}/bucket"
+    with proxy(upstream, url) as client:
+        client.chat(user(PRIVATE))
+    assert "Zenobia" in text_under(tmp_path / "bucket")
+    assert cli("records", url, "--delete", "--all").code == 0
+    assert "Zenobia" not in text_under(tmp_path)
+
+
 def test_a_harness_folder_with_a_file_of_secrets_is_not_served(upstream, tmp_path):
     (tmp_path / "harness").mkdir()
     (tmp_path / "harness" / "rules.md").write_text("Be brief.")

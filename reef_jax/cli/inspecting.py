@@ -269,6 +269,8 @@ def records(options: argparse.Namespace) -> None:
             print(json.dumps(store.explain(record) | (record.content if options.content else {})))
         else:
             print(json.dumps({name: store.counts(name) for name in names or run.scenario_names()}))
+    if options.delete:
+        run.push()  # A run at a URL has a copy there.
 
 
 if TYPE_CHECKING:
