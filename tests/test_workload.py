@@ -1,10 +1,14 @@
 """What `plan` works out without the TPU compiler."""
 
+import jax
 import pytest
 import tiny
 
+from reef_jax import load_config
 from reef_jax.bench.plan.workload import Workload
-from reef_jax.loop.models import configured_lora, open_model
+from reef_jax.loop.models import configured_lora, make_policy, open_model
+from reef_jax.model.architecture import known_shape
+from reef_jax.model.decoder import DecoderSettings
 
 
 def test_the_disk_holds_one_checkpoint_more_than_is_kept_and_every_release(opened):
@@ -34,3 +38,25 @@ def test_every_program_lowers_on_a_mesh_with_stacked_layers(folder, use_devices,
     work = Workload(config, open_model(config, configured_lora(config)).policy)
     texts = {phase: each.lower().as_text() for phase, each in work.phases.items()}
     assert all("stablehlo" in texts[phase] for phase in ("prefill", "cache", "decode", "gradient"))
+
+
+@pytest.mark.pods
+@pytest.mark.parametrize("name", ["gsm8k_qwen3_4b", "gsm8k_qwen3_30b_a3b", "homework_qwen3_4b"])
+def test_a_pods_programs_lower_for_a_tpu_with_its_kernels(name, use_devices, monkeypatch):
+    """Lowering checks Mosaic's rules for each kernel, and needs no libtpu."""
+    use_devices(4)
+    monkeypatch.setattr(DecoderSettings, "platform", "tpu")
+    programs = {}
+    monkeypatch.setattr(Workload, "_add", lambda _, key, *call: programs.update({key: call[:2]}))
+    kernels = {"attention": "splash", "decode_attention": "pallas", "experts": "ragged_dot"}
+    mesh = {"data": 1, "fsdp": 2, "tensor": 2}
+    config = load_config(name, {"model": kernels | {"dtype": "bfloat16"}, "mesh": mesh})
+    shape = known_shape(config.model.name)
+    policy = make_policy(config, shape, shape.vocabulary, configured_lora(config), jax.devices())
+    Workload(config, policy, 16 << 30)
+    texts = {
+        key: program.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
+        for key, (program, arguments) in programs.items()
+    }
+    assert "tpu_custom_call" in texts["decode"] and "tpu_custom_call" in texts["gradient"]
+    assert ("ragged_dot" in texts["gradient"]) == bool(shape.experts)
