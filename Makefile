@@ -18,7 +18,7 @@ GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 FROZEN := --config.optimizer.learning_rate=0
 
-.PHONY: demo test lint parity models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework homework-olmo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-even bench-peers bench-uneven bench-serve install
+.PHONY: demo test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments recipes stress results svamp gsm8k gpu-check counts fixtures homework homework-olmo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-even bench-peers bench-uneven bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -26,7 +26,10 @@ demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 test: $(VENV)/.dev
 	.ci/bubblewrap
 	$(BIN)/python -m compileall -q reef_jax  # Many tests start a process, which would compile it anew.
-	$(BIN)/pytest -n 2 -m "not (parity or long or must_win or pods or gpus or extras or clients or large)"
+	$(BIN)/pytest -n 2 -m "not (parity or slow or long or must_win or pods or gpus or extras or clients or large)"
+
+check-runs: $(VENV)/.dev  ## Tiny runs that must learn, and all of the manual's commands.
+	$(BIN)/pytest -n 2 -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -120,7 +120,10 @@ def test_a_kill_or_a_broken_verifier_loses_nothing_and_changes_no_pick(
     assert last % 2 and (tmp_path / "cut" / "checkpoints" / str(last)).is_dir()
     (tmp_path / "broken").unlink()
     reef_jax.run(config, tmp_path / "cut")
-    assert outcome(tmp_path / "cut") == outcome(tmp_path / "whole")
+    cut, whole = (outcome(tmp_path / name) for name in ("cut", "whole"))
+    for _, summary in (cut, whole):  # The stop made a release, so only the hash is the same.
+        summary["release"] = summary["release"].partition("-")[2]
+    assert cut == whole
 
 
 def test_a_verifier_that_never_returns_times_out(tmp_path, letters):

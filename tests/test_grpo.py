@@ -102,7 +102,8 @@ def test_each_epoch_takes_every_prompt_once_in_a_new_order():
 
 
 def test_evaluation_reports_pass_at_k_and_the_lenient_score(folder, opened):
-    config = tiny.config_for(folder, {"eval.samples": 4, "eval.temperature": 1.0})
+    settings = {"eval.samples": 4, "eval.temperature": 1.0, "eval.pass_reward": 1}
+    config = tiny.config_for(folder, settings)
     values = iter([1, 0, 0, 0.5, 0, 0, 0, None])
     sampler = dataclasses.replace(opened[0].sampler, decode=lambda ids: "7 or 8")
     rollouts = tiny.rollouts(config, sampler, Reward("test:reward", lambda *_: next(values)))
@@ -115,6 +116,7 @@ def test_evaluation_reports_pass_at_k_and_the_lenient_score(folder, opened):
     assert json.loads(json.dumps(report)) == report
 
 
+@pytest.mark.slow
 def test_a_tiny_model_learns_to_copy_a_digit_but_not_from_shuffled_rewards(tmp_path):
     folder, tasks = tiny.write_toy(tmp_path / "toy")
     settings = {"rollout.prompts": 16, "rollout.group_size": 16, "sampling.max_new_tokens": 1}

@@ -66,6 +66,7 @@ def test_every_command_parses_and_its_config_loads(command, examples):
         config_checks.check_config(load_config(options.config, overrides))
 
 
+@pytest.mark.slow
 @pytest.mark.sandbox
 def test_the_commands_run_in_the_order_of_the_manual(cli, examples, tmp_path):
     model = served.write_reciter(tmp_path / "model", [b"7"])

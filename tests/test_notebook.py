@@ -36,7 +36,7 @@ def test_steps_with_looks_between_them_are_those_of_a_run(folder, tmp_path):
     trainer = Trainer(tmp_path / "own", config_of(folder))
     trainer.step(), trainer.step()
     assert len(set(trainer.sample("Hello.", 3, temperature=0))) == 1
-    assert trainer.evaluate()["accuracy"] == whole["eval_after"]
+    assert trainer.evaluate()["reward"] == whole["eval_after"]
     assert trainer.finish() | {"release": ""} == whole | {"release": ""}
     curves = [[line["loss"] for line in tiny.metrics_of(tmp_path / n)] for n in ("own", "run")]
     assert curves[0] == curves[1]

@@ -148,6 +148,7 @@ def test_a_reward_model_learns_labels_resumes_and_is_audited_apart(kill, folder,
 
 def test_the_frozen_base_judges_steps_and_does_not_move(folder, tmp_path):
     settings = {"process.scorer": "judge", "judge.shown": 2, "prm.eval_size": 2, "steps": 1}
+    settings["judge.min_accuracy"] = 0  # A random model is no judge.
     summary = reef_jax.run(tiny.recipe_config("process_rewards", folder, settings), tmp_path)
     assert summary["companions"] == {"judge": 0}
     assert summary["step_scorer"]["steps"] == 4

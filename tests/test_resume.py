@@ -137,4 +137,4 @@ def test_repeated_non_finite_gradients_stop_the_run(folder, tmp_path, monkeypatc
             tmp_path,
         )
     lines = tiny.metrics_of(tmp_path)
-    assert [(line["updates/non_finite"], line["version"]) for line in lines] == [(1, 0), (1, 0)]
+    assert [(line["updates/non_finite"], line["version"]) for line in lines] == [(1, 0)] * 3

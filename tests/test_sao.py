@@ -45,6 +45,7 @@ def test_tokens_outside_the_window_get_no_gradient_on_either_side(advantage):
     assert sums["clip_fraction"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [0, 4])
 def test_the_critic_explains_the_reward_and_the_policy_learns(tmp_path, lag):
     folder, tasks = tiny.write_toy(tmp_path / "toy")

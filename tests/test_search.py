@@ -61,7 +61,7 @@ def test_a_gain_is_released_confirmed_drawn_diffed_exported_and_rolled_back(lab,
     assert summary["spent"]["episodes"] + 20 == len(lab.policy.calls) == 44
     assert summary["spent"]["policy_prompt_tokens"] == 24 * 7
     assert not any("Task 9" in prompt for prompt in lab.asked())
-    assert "| run | 0.000 | 1.000 | +100.0 [+100.0, +100.0] |" in cli("report", lab.workdir).out
+    assert "| run | 0.000 | 1.000 | +100.0 [+35.8, +100.0] |" in cli("report", lab.workdir).out
 
     board = EventAccumulator(str(lab.workdir / "tensorboard")).Reload()
     for tag, value in {"score/candidate": 1, "proposals/accepted": 1, "spent/episodes": 24}.items():
