@@ -223,7 +223,8 @@ def learns(_: Architecture) -> Json:
             "checkpoint.every": 0,
         }
         summary = run_recipe(load_config("base", settings), Path(home, "run"))
-    before, after = summary["eval_before"], summary["eval_after"]
+    before = summary["eval_before"]
+    after = summary["eval_after"]
     return {"passed": before < 0.5 and after > 0.7, "before": before, "after": after}
 
 

@@ -166,7 +166,8 @@ def _before_and_after(label: str, prefix: str, summary: dict[str, Any]) -> str:
 
 
 def _plain_change(label: str, prefix: str, summary: dict[str, Any]) -> str:
-    before, after = summary[f"{prefix}_before"], summary[f"{prefix}_after"]
+    before = summary[f"{prefix}_before"]
+    after = summary[f"{prefix}_after"]
     return f"  {label:<25} before {before:<23.3f}after {after:.3f}"
 
 

@@ -36,7 +36,8 @@ TokenLoss = Callable[[PerToken, PerToken], PerToken]  # Of outputs and targets.
 def new_parameters(policy: Policy, base: Weights, seed: int) -> Weights:
     """The head starts at zero."""
     body = new_adapter(policy, seed) or {name: w for name, w in base.items() if name != HEAD}
-    mesh, width = policy.settings.mesh, policy.settings.architecture.width
+    mesh = policy.settings.mesh
+    width = policy.settings.architecture.width
     return body | {
         name: place(np.zeros(size, np.float32), sharding_for(mesh, (size,), (axis,)))
         for name, size, axis in ((WEIGHT, width, "width"), (BIAS, 1, None))

@@ -168,7 +168,8 @@ def _experts_case(settings: DecoderSettings) -> Case:
         output, backward = jax.vjp(product, *inputs)
         return output, backward(slope)
 
-    inputs, outputs = shape.width, shape.experts.width
+    inputs = shape.width
+    outputs = shape.experts.width
     return Case(compute, _random((256, outputs), (256, inputs), (len(sizes), inputs, outputs)))
 
 
@@ -205,7 +206,8 @@ REFERENCE: dict[str, Any] = {**dict.fromkeys(CASES, "xla"), "cuda_graphs": False
 
 def on_one_device(settings: DecoderSettings, device: Any) -> DecoderSettings:
     """The settings of one layer on one device, with the heads that each device of the mesh has."""
-    shape, parts = settings.architecture, shards(settings.mesh, "heads")
+    shape = settings.architecture
+    parts = shards(settings.mesh, "heads")
     own = replace(
         shape,
         heads=shape.heads // parts,

@@ -32,7 +32,8 @@ def row_attention(
     settings: "DecoderSettings", layout: Layout, span: int, sequences: tuple[int, ...] = ()
 ) -> Attend:
     """The attention that the settings choose. `span` and `sequences` are the batch's own."""
-    mesh, window = settings.mesh, settings.architecture.window
+    mesh = settings.mesh
+    window = settings.architecture.window
     if settings.attention == "splash":
         kernel = _splash_on_a_tpu if settings.platform == "tpu" else _splash_interpreted
         return jax.tree_util.Partial(_attend_by(kernel, mesh, window), layout)

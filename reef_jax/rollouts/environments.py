@@ -219,8 +219,9 @@ def _checked_kind(config: ConfigDict) -> Any:
     for name, argument in () if is_trls else (("reset", "task"), ("step", "reply")):
         if not (isinstance(kind, type) and callable(method := getattr(kind, name, None))):
             raise plugins.refusal(label, kind, f"must be a class with {name}({argument})")
-        is_plain = inspect.isfunction(inspect.getattr_static(kind, name))
-        plugins.check_takes(label, method, *["self"] * is_plain, argument)
+        takes_self = inspect.isfunction(inspect.getattr_static(kind, name))
+        arguments = ["self", argument] if takes_self else [argument]
+        plugins.check_takes(label, method, *arguments)
     if isinstance(kind, type) and issubclass(kind, OpenEnv):
         kind.check(config)
     return kind

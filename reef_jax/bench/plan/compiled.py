@@ -58,7 +58,8 @@ def _matrices(policy: Policy, slots: int) -> dict[str, set[tuple[int, ...]]]:
 
     Shapes that an activation of `slots` rows could have too are left out.
     """
-    mesh, width = policy.settings.mesh.shape, policy.settings.architecture.width
+    mesh = policy.settings.mesh.shape
+    width = policy.settings.architecture.width
     others = {
         shape[-1] if axes[-2] == "width" else shape[-2]
         for shape, axes in policy.tensors.values()
@@ -117,7 +118,8 @@ def decoding_counts(text: str, policy: Policy, slots: int) -> dict[str, float]:
     of a layer's matrix, and none that counts the rows.
     """
     kernels = kernels_for_a_token(text)
-    shape, mesh = policy.settings.architecture, policy.settings.mesh.shape
+    shape = policy.settings.architecture
+    mesh = policy.settings.mesh.shape
     sides = {shape.width, shape.width // mesh["fsdp"], shape.mlp_width // mesh["tensor"]}
     sides.add(shape.heads * shape.head_size // mesh["tensor"])
     rows = {slots, slots // mesh["data"], slots // mesh["data"] // mesh["fsdp"]}
