@@ -1,7 +1,9 @@
 """A key in a config, a URL or a private plug-in is neither stored nor shown."""
 
 import json
+import sys
 import time
+from unittest import mock
 
 import pytest
 import searches
@@ -173,3 +175,12 @@ def test_eval_asks_for_the_key_again_and_a_report_does_not_show_it(lab, cli):
     write_json(lab.workdir / "config.json", stored)
     assert cli("report", lab.workdir).code == 0
     assert KEY not in (lab.workdir / "report.html").read_text()
+
+
+def test_weights_and_biases_gets_no_key(lab, monkeypatch):
+    wandb = mock.MagicMock(__spec__=mock.Mock())
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    own = {"wandb.project": "p", "user.api_key": KEY, "user.beta": 0.5, "search.frozen": True}
+    lab.run("reefine", [], own)
+    sent = wandb.init.call_args.kwargs["config"]
+    assert sent["user"]["beta"] == 0.5 and KEY not in str(sent)
