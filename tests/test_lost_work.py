@@ -59,11 +59,13 @@ def test_a_killed_run_is_refused_by_all_that_would_take_its_old_head(
     settings = SETTINGS | {"checkpoint.every": every, "data.eval_size": 2}
     run = tmp_path / "run"
     kill(tiny.config_for(folder, settings), run, "reef_jax.loop.training:Training", "commit", 3)
+    served = {"recipe": "none", "server.port": 0}
     stage = tiny.flags(tiny.config_for(run))
     for command in (
         ("export", run, tmp_path / "out"),
         ("eval", f"--workdir={run}"),
         ("audit", run),
+        ("serve", *tiny.flags(tiny.config_for(folder, settings | served)), f"--workdir={run}"),
         ("run", *stage, f"--workdir={tmp_path}/second"),
     ):
         done = cli(*command)

@@ -26,6 +26,7 @@ from reef_jax.recipes import checked_recipe
 from reef_jax.rollouts.harness import load_harness
 from reef_jax.serving.server import Server
 from reef_jax.serving.service import Service
+from reef_jax.store.heads import find_release
 from reef_jax.store.records import Records
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.scenarios import Scenarios
@@ -63,6 +64,8 @@ def running_server(
         held: dict[str, Any] = {}  # What only process 0 has.
         url = _listen(config, stack, held)
         run.check_resumable(config, fixed=None if inputs else FIXED)
+        if run.is_training_run() and run.releases().head():
+            find_release(run, "head")  # It refuses a head that is older than the training.
         _make_private(run)
         model = LocalModel(config, run, stack, recipe) if is_local else Proxy(config.endpoint)
         _record_config(config, run, {"model.name": model.identity.fingerprint}, inputs)

@@ -29,4 +29,6 @@ def _unreleased_step(run: RunDirectory, head: Release) -> int:
     saved = [int(path.name) for path in children(run.checkpoints) if path.name.isdigit()]
     if head.operation == "creation" and run.checkpoints.exists():
         saved += [line["step"] for line in read_metrics(run.metrics_file)]
-    return max((step for step in saved if step > head.step), default=0)
+    # A server that goes on from this run's releases counts its steps anew.
+    released = max(release.step for release in run.releases().all())
+    return max((step for step in saved if step > released), default=0)
