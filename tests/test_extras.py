@@ -78,6 +78,13 @@ def test_a_scorer_that_evaluates_the_reply_does_so_in_the_sandbox(tmp_path):
     assert not (tmp_path / "mark").exists()
 
 
+def test_a_reply_that_is_evaluated_cannot_write_its_own_score():
+    to_every_pipe = "[o.write(n, b'1.0') for n in range(3, 9) if o.path.exists(f'/dev/fd/{n}') and "
+    to_every_pipe += "__import__('fcntl').fcntl(n, 3) & 1]"
+    reply = f"(lambda o: ({to_every_pipe}, o._exit(0)))(__import__('os'))"
+    assert [each.score for each in gym_scores("binary_matrix", [reply, "GOLD"])] == [0, 1]
+
+
 def test_reasoning_gym_holds_out_other_questions_and_trains(folder, tmp_path):
     changes = {"data.train": "reasoning_gym:chain_sum(max_terms=2, max_digits=1)", "steps": 1}
     config = load_config("quickstart", changes | {"data.train_size": 400, "data.eval_size": 50})

@@ -24,6 +24,7 @@ ASK = "Give the final answer between <answer> and </answer>."
 ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 SECONDS_EACH = 5
 # Each answer is scored in a process of its own, so what it does can change no other's score.
+# A score counts only after a proof, which is made after the fork and which no variable holds.
 PROGRAM = f"""
 import os, pickle, signal, reasoning_gym
 with open("cases", "rb") as file:
@@ -32,18 +33,23 @@ sets = {{repr(s): reasoning_gym.create_dataset(s[0], size=1, seed=0, **s[1]) for
 print("ready")
 for source, entry, answer in cases:
     reading, writing = os.pipe()
+    proof_out, proof_in = os.pipe()
     if not (child := os.fork()):
         try:
             os.closerange(0, 3)
             signal.alarm({SECONDS_EACH})
-            os.write(writing, b"%f" % sets[repr(source)].score_answer(answer, entry))
+            score = sets[repr(source)].score_answer
+            os.write(writing, os.read(proof_out, 16) + b"%f" % score(answer, entry))
         finally:
             os._exit(0)
     os.close(writing)
+    os.write(proof_in, proof := os.urandom(16))
     os.waitpid(child, 0)
     os.set_blocking(reading, False)
-    print(float(os.read(reading, 32) or 0))
-    os.close(reading)
+    said = os.read(reading, 48)
+    print(float(said[16:]) if said.startswith(proof) else 0)
+    for end in (reading, proof_out, proof_in):
+        os.close(end)
 """
 
 
