@@ -28,8 +28,8 @@ test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q reef_jax  # Many tests start a process, which would compile it anew.
 	$(BIN)/pytest -n 2 -m "not (parity or slow or long or must_win or pods or gpus or extras or clients or large)"
 
-check-runs: $(VENV)/.dev  ## Tiny runs that must learn, and all of the manual's commands.
-	$(BIN)/pytest -n 2 -m slow
+check-runs: $(VENV)/.dev  ## The slowest whole runs: learning, the manual, the examples and stored runs.
+	$(BIN)/pytest -n 2 -m "slow and not (long or pods)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

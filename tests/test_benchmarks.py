@@ -70,6 +70,7 @@ def test_the_shipped_config_trains_tunes_and_scores_on_problems_apart(data_dir):
 
 
 @pytest.mark.parametrize("recipe", ["quickstart", "sao"])
+@pytest.mark.slow
 def test_each_set_is_scored_apart_with_its_own_room_to_finish(folder, tmp_path, cli, recipe):
     rows = [{"question": f"q{n}", "answer": n} for n in range(9)]
     parts = {"train": rows, "near": rows[:3], "far": rows[3:5]}

@@ -49,6 +49,7 @@ def test_a_run_logs_each_step_to_json_lines_and_to_tensorboard(runs):
 
 
 @pytest.mark.parametrize("variant", ["dr_grpo", "dapo", "gspo", "benchmark", "gsm8k_qwen3_4b"])
+@pytest.mark.slow
 def test_each_kind_of_config_takes_a_step_at_tiny_size(cli, folder, tmp_path, variant):
     small = {"sampling.min_new_tokens": 0, "rollout.overlong_buffer": 2, "steps": 1}
     small |= {"data.train": "word_problems_medium", "data.system_prompt": ""}
@@ -146,6 +147,7 @@ def test_tasks_and_verify_print_one_json_line_each(cli, tmp_path):
 
 
 @pytest.mark.parametrize("weights", [[], ["--random_weights"]])
+@pytest.mark.slow
 def test_bench_does_the_whole_workload(cli, folder, opened, monkeypatch, weights):
     architecture = opened[0].policy.settings.architecture
     monkeypatch.setitem(KNOWN_SHAPES, str(folder), architecture)

@@ -15,6 +15,8 @@ import served
 import tiny
 from served import completion
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "docs" / "examples"
 # One process runs all the commands, since each new one would trace the model again.

@@ -62,6 +62,7 @@ def test_the_script_stands_in_for_a_model_that_fails_or_gives_the_answer_away(an
     assert [m["role"] for m in stand_in.calls[0][2]["messages"]] == ["system", "assistant", "user"]
 
 
+@pytest.mark.slow
 def test_the_experiment_runs_through_the_server_and_resumes(cli, folder, tmp_path, monkeypatch):
     overrides = {
         "steps": 5,

@@ -183,6 +183,7 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_during_a_checkpoint_is_one_message(folder, tmp_path):
     flags = tiny.flags(tiny.config_for(folder, {"steps": 1}))
     command = [sys.executable, "-c", FULL_DISK, "run", *flags, f"--workdir={tmp_path}"]

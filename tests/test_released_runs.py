@@ -14,6 +14,8 @@ import reef_jax
 from reef_jax import UserError
 from reef_jax.store.run_directory import RunDirectory
 
+pytestmark = pytest.mark.slow
+
 ARCHIVES = sorted((Path(__file__).parent / "data").glob("runs-*.tar.xz"))
 
 

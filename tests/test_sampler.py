@@ -195,6 +195,7 @@ def test_new_lengths_weights_or_settings_cause_no_compile(tmp_path, compiles):
     assert compiles == []
 
 
+@pytest.mark.slow
 def test_a_second_process_takes_the_decode_loop_from_the_disk_cache(folder, tmp_path):
     command = [sys.executable, "-m", "reef_jax", "sample", "hi", f"--model={folder}"]
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}

@@ -19,6 +19,7 @@ def tasks_by_step(run):
     return [[row["messages"][-2] for row in read_rollouts(path)] for path in files]
 
 
+@pytest.mark.slow
 def test_a_stale_run_trains_on_each_steps_own_tasks_even_after_a_kill(folder, tmp_path):
     reef_jax.run(tiny.config_for(folder, STALE | {"rollout.max_staleness": 0}), tmp_path / "exact")
     config = tiny.config_for(folder, STALE)

@@ -20,6 +20,8 @@ from reef_jax.sampling.local_endpoint import LocalEndpoint
 from reef_jax.store.files import read_json, write_json
 from reef_jax.store.run_directory import RunDirectory
 
+pytestmark = pytest.mark.slow
+
 BUDGET = 48
 VERDICTS = {"frozen": "nothing", "harness": "harness", "weights": "weights", "both": "both"}
 MARKUP = "<script>alert(1)</script>"
