@@ -11,7 +11,7 @@ from typing import Any
 
 MASK = "[masked-key]"
 PLACEHOLDER = "{key}"  # An outside agent's settings say with this where a key is to go.
-SHORTEST_KEY = 8  # A shorter value is likely to occur in a message by chance.
+SHORTEST_KEY = 8  # Local servers take keys such as "x" or "none", which any text may hold.
 
 KEY_SHAPES = re.compile(
     r"\b(sk-[\w-]{20,}|hf_\w{30,}|gh[pousr]_\w{30,}|AKIA[0-9A-Z]{16}|AIza[\w-]{35})"

@@ -10,15 +10,9 @@ from ml_collections import ConfigDict
 
 from reef_jax.core.errors import CredentialError, UserError
 from reef_jax.core.http_endpoint import read_key
+from reef_jax.core.secrets import KEY_SHAPES, SHORTEST_KEY
 from reef_jax.recipes.harness.served_text import ServedText
-from reef_jax.rollouts.harness import (
-    CODE_KINDS,
-    KEY_SHAPES,
-    edited,
-    kind_of,
-    normal_text,
-    read_harness,
-)
+from reef_jax.rollouts.harness import CODE_KINDS, edited, kind_of, normal_text, read_harness
 from reef_jax.rollouts.rollout import Tree
 from reef_jax.sandbox import Sandbox, scratch_folder
 from reef_jax.store.trees import changed_paths
@@ -28,7 +22,6 @@ Patch = Mapping[str, str | None]  # A path's whole new text, or None to delete i
 LARGEST_TREE = 1 << 20  # In characters.
 DEEPEST = 16
 LOAD_SECONDS = 30.0
-SHORTEST_KEY = 8  # Local servers take keys such as "x" or "none", which any text may hold.
 QUOTES_A_CHAT = "It quotes a served chat, and every client gets these files. Use other words."
 # With examples, since a small model writes a placeholder such as NAME as it stands.
 LAYOUT = {
