@@ -72,6 +72,19 @@ def _backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Arra
 project.defvjp(lambda x, weight: (_product(x, weight), (x, weight)), _backward)
 
 
+def project_few(
+    x: Float[Array, "... inputs"], weight: Float[Array, "outputs inputs"]
+) -> Float[Array, "... outputs"]:
+    """The product `x @ weight.T`, for the few rows of decoding.
+
+    The CPU backend repacks its right operand on every call, and reads the left one in place. With
+    the weight on the left, 4 to 16 rows are two to four times as fast. The barriers keep it there.
+    """
+    columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+    product = jnp.matmul(weight, columns, precision=matmul_precision(x.dtype))
+    return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], -1)
+
+
 def project_onto_rows(
     x: Float[Array, "batch time inputs"], table: Float[Array, "outputs inputs"], platform: str
 ) -> Float[Array, "batch time outputs"]:

@@ -19,7 +19,7 @@ from reef_jax.core.releases import Lora
 from reef_jax.model import experts
 from reef_jax.model.architecture import Architecture
 from reef_jax.model.attention import Attend, Window
-from reef_jax.model.cpu import project, project_onto_rows
+from reef_jax.model.cpu import project, project_few, project_onto_rows
 from reef_jax.model.delta_rule import Projected, Recur
 from reef_jax.model.rotary import Rotation, rotate
 from reef_jax.model.sharding import Axes, constrain
@@ -65,6 +65,7 @@ class DecoderSettings:
     remat: bool = False
     scan: bool = False  # The layers' weights and caches are stacked, and one layer is compiled.
     joins: bool = False  # The weights hold the matrices of `JOINED`, in place of their members.
+    transposes: bool = False  # The weights hold each projection as [outputs, inputs].
     # The kernels. Each "xla" is the reference for its alternatives.
     attention: str = "xla"  # Over packed rows. Or splash, or cudnn.
     decode_attention: str = "xla"  # Over the cache. Or pallas, or cudnn.
@@ -124,8 +125,12 @@ class Linear(Part):
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
         pin = self.settings.lay_out if self.settings.stationary else lambda x, features: x
-        weight = self.tensor("weight", (x.shape[-1], self.features), self.axes)
-        y = pin(project(pin(x, self.axes[0]), weight), self.axes[1])
+        if self.settings.transposes:
+            weight = self.tensor("weight", (self.features, x.shape[-1]), self.axes[::-1])
+            y = pin(project_few(pin(x, self.axes[0]), weight), self.axes[1])
+        else:
+            weight = self.tensor("weight", (x.shape[-1], self.features), self.axes)
+            y = pin(project(pin(x, self.axes[0]), weight), self.axes[1])
         if self.bias:
             y += self.tensor("bias", (self.features,), self.axes[1:])
         lora = self.settings.lora

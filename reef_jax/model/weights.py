@@ -31,8 +31,8 @@ def base_names(policy: Policy) -> list[str]:
     return [name for name in policy.tensors if ".lora_" not in name]
 
 
-def _is_transposed(name: str) -> bool:
-    """Whether it is stored [out, in] but held [in, out], which decodes faster on a CPU."""
+def is_transposed(name: str) -> bool:
+    """Whether it is a projection's matrix, which is stored [out, in] but held [in, out]."""
     return ("_proj." in name or ".in_proj_" in name) and name.endswith(".weight")
 
 
@@ -59,7 +59,7 @@ def check_base_tensors(policy: Policy, stored: TensorFolder) -> None:
                 f"config.json: {', '.join(sorted(names)[:5])}."
             )
     for name, held in expected.items():
-        shape = held[::-1] if _is_transposed(name) else held
+        shape = held[::-1] if is_transposed(name) else held
         if stored.shapes[name] != shape:
             raise UserError(
                 f"{name} in {stored.folder} has shape {stored.shapes[name]}, but config.json "
@@ -82,9 +82,7 @@ def load_like(like: Mapping[str, Any], stored: TensorFolder) -> Weights:
     """Loads tensors as `like` describes them. Each host reads only its own shards from the file."""
 
     def read(dtype: Any, name: str, index: Any) -> np.ndarray:
-        part = (
-            stored.read(name, index[::-1]).T if _is_transposed(name) else stored.read(name, index)
-        )
+        part = stored.read(name, index[::-1]).T if is_transposed(name) else stored.read(name, index)
         return np.ascontiguousarray(part).astype(dtype, copy=False)
 
     def shard(name: str, shape: tuple[int, ...], dtype: Any, index: Any) -> np.ndarray:
@@ -138,7 +136,7 @@ def stored_form(weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
         else:
             whole = replicated(weights[name], *index)
         if number % jax.process_count() == jax.process_index():
-            yield stored, np.asarray(whole).T if _is_transposed(name) else np.asarray(whole)
+            yield stored, np.asarray(whole).T if is_transposed(name) else np.asarray(whole)
 
 
 def new_adapter(policy: Policy, seed: int) -> Weights:

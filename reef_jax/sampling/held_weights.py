@@ -3,7 +3,8 @@
 Decoding is bound by memory traffic and by launches, so whatever can be done to the weights is done
 once for each set of them, and not for every token. They are always narrowed to the compute type.
 Unrolled, they are also copied layer by layer: each leaves its stack, the projections that share an
-input are joined into one matrix, and an adapter takes in its own scale.
+input are joined into one matrix, and an adapter takes in its own scale. On a CPU, float32
+matrices are also transposed, as `cpu.project_few` wants them.
 """
 
 import functools
@@ -19,9 +20,11 @@ from reef_jax.model.decoder import held_as
 from reef_jax.model.layers import JOINED, join_features, narrowed
 from reef_jax.model.policy import Policy, Weights, in_compute_type
 from reef_jax.model.sharding import constrain, sharding_for
+from reef_jax.model.weights import is_transposed
 
 LAYERS = "model.layers."
 UNROLLED_SHARE = 0.25  # Of a device's memory, the most that the copy takes unless it is asked for.
+SMALLEST_CPU_COPY = 64 << 20  # In bytes. Smaller layers take longer to copy than the copy saves.
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,24 +39,29 @@ class HeldWeights:
 def should_unroll(policy: Policy, device_bytes: int) -> bool:
     """Whether to decode from a copy of the layers, if there is room for one.
 
-    Under `scan`, a GPU may copy each layer out of its stack for every token.
+    Under `scan`, a GPU may copy each layer out of its stack for every token. A CPU repacks each
+    matrix for every token, unless it is transposed.
     """
     settings = policy.settings
-    if settings.platform != "gpu":
-        return False
-    size = sum(
+    size = settings.dtype.itemsize * sum(
         math.prod(sharding_for(settings.mesh, *spec).shard_shape(spec.shape))
         for name, spec in policy.tensors.items()
         if name.startswith(LAYERS)
     )
-    return size * settings.dtype.itemsize <= UNROLLED_SHARE * device_bytes
+    gains = settings.platform == "gpu" or (_transposes(policy) and size >= SMALLEST_CPU_COPY)
+    return gains and size <= UNROLLED_SHARE * device_bytes
+
+
+def _transposes(policy: Policy) -> bool:
+    return policy.settings.platform == "cpu" and policy.settings.frozen_dtype == jnp.float32
 
 
 @functools.cache
 def unrolled(policy: Policy) -> Policy:
     """The same function as `policy`, of the unrolled weights."""
     lora = policy.settings.lora
-    return policy.changed(scan=False, joins=True, lora=lora and replace(lora, alpha=lora.rank))
+    unscaled = lora and replace(lora, alpha=lora.rank)
+    return policy.changed(scan=False, joins=True, transposes=_transposes(policy), lora=unscaled)
 
 
 class _Made(NamedTuple):
@@ -130,6 +138,8 @@ def _unrolled_layer(policy: Policy, like: int, tensors: Weights, place: jax.Arra
             if all(f"{prefix}{path}.weight" in apart for path in paths):
                 features = {path: apart[f"{prefix}{path}.weight"].shape[1] for path in paths}
                 tensors = _join(policy, tensors, f"{module}.{joined}", features)
+    if _transposes(policy):  # A stack of experts has a third axis, and a product of its own.
+        tensors |= {n: each.T for n, each in tensors.items() if is_transposed(n) and each.ndim == 2}
     specs = unrolled(policy).tensors
     return {
         name: constrain(narrowed(each, settings.dtype), settings.mesh, *specs[prefix + name].axes)

@@ -1,4 +1,4 @@
-"""An accelerator's ways of decoding, against the plain one: a chunk ahead, and unrolled."""
+"""The faster ways of decoding, against the plain one: a chunk ahead, and unrolled."""
 
 import dataclasses
 import gc
@@ -15,7 +15,7 @@ import reef_jax
 from reef_jax.core.releases import Lora
 from reef_jax.model import weights as model_weights
 from reef_jax.resources import models
-from reef_jax.sampling.held_weights import DecodingWeights, HeldWeights
+from reef_jax.sampling.held_weights import DecodingWeights, HeldWeights, should_unroll
 from support import tiny
 from support.families import MESH, write_family
 from support.schedulers import conversations_for, drain, submit
@@ -102,6 +102,24 @@ def test_unrolled_weights_draw_what_the_stored_ones_do(
         drawn = requests[0].prompt_ids, reply.token_ids
         expected = tiny.plain_logprobs(model.policy, base | adapter, *drawn)
         np.testing.assert_allclose(reply.logprobs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("mlp_width", "dtype", "device_bytes", "unrolls"),
+    [
+        (48, "float32", 1 << 34, False),
+        (1 << 17, "float32", 1 << 34, True),  # Its layers take 101 MB.
+        (1 << 17, "float32", 1 << 28, False),
+        (1 << 18, "bfloat16", 1 << 34, False),
+    ],
+)
+def test_a_cpu_decodes_from_a_copy_only_where_that_is_faster_and_fits(
+    folder, mlp_width, dtype, device_bytes, unrolls
+):
+    policy = tiny.open_model(folder)[0].policy
+    wide = dataclasses.replace(policy.settings.architecture, mlp_width=mlp_width)
+    policy = policy.changed(architecture=wide, dtype=jnp.dtype(dtype))
+    assert should_unroll(policy, device_bytes) == unrolls
 
 
 def test_adapters_share_one_unrolled_base_which_goes_with_the_last_of_them(folder):
