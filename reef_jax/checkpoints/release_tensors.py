@@ -19,7 +19,7 @@ from reef_jax.checkpoints.peft_adapter import HEAD
 from reef_jax.core import hosts
 from reef_jax.core.errors import UserError
 from reef_jax.core.image_processing import reads_images
-from reef_jax.core.releases import BaseModel, Lora, Release, ReleaseWeights
+from reef_jax.core.releases import SCORE_HEAD, BaseModel, Lora, Release, ReleaseWeights
 from reef_jax.core.text_files import remove_folder
 from reef_jax.model.architecture import (
     exported_config,
@@ -42,8 +42,6 @@ from reef_jax.model.tensor_files import (
 from reef_jax.model.vision import is_of_tower
 from reef_jax.store.heads import find_release
 from reef_jax.store.run_directory import RunDirectory
-
-SCORE_HEAD = "score.weight"  # As in `model.policy`, which would import JAX.
 
 
 class ReleaseTensors(NamedTuple):

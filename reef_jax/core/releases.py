@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 DEFAULT_SCENARIO = "default"
+SCORE_HEAD = "score.weight"  # [1, width]: a reward model's, in place of the language head.
 
 
 @dataclass(frozen=True)

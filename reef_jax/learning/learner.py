@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from reef_jax.core import hosts
 from reef_jax.core.errors import LogpGapError, RunError, UserError
 from reef_jax.core.records import Metrics, Sample
+from reef_jax.core.releases import SCORE_HEAD
 from reef_jax.learning.batches import (
     Microbatch,
     Packing,
@@ -35,7 +36,7 @@ from reef_jax.learning.losses import (
 from reef_jax.learning.optimizers import make_optimizer, updates_applied
 from reef_jax.learning.step import TrainState, TrainStep
 from reef_jax.model.compiling import forward_options, gradient_options
-from reef_jax.model.policy import SCORE_HEAD, Policy, Weights, in_compute_type
+from reef_jax.model.policy import Policy, Weights, in_compute_type
 from reef_jax.model.sharding import Issue, issue_here, shards
 
 PER_TOKEN_METRICS = ("entropy", "kl", "clip_fraction", "logp_gap/mean", "logp_gap/ratio")

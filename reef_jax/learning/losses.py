@@ -20,9 +20,10 @@ from ml_collections import ConfigDict, FrozenConfigDict
 from reef_jax.core import plugins
 from reef_jax.core.config_checks import loss_name
 from reef_jax.core.errors import UserError, suggestion
+from reef_jax.core.releases import SCORE_HEAD
 from reef_jax.learning.batches import Microbatch
 from reef_jax.model.experts import load_of
-from reef_jax.model.policy import SCORE_HEAD, Policy, Weights
+from reef_jax.model.policy import Policy, Weights
 
 
 class Scored(NamedTuple):

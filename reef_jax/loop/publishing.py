@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from reef_jax.checkpoints.release_tensors import open_trained, store_tensors
 from reef_jax.core.records import Metrics
-from reef_jax.core.releases import BaseModel, Release, ReleaseWeights
-from reef_jax.model.policy import SCORE_HEAD, Policy, Weights
+from reef_jax.core.releases import SCORE_HEAD, BaseModel, Release, ReleaseWeights
+from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.sharding import place, sharding_for
 from reef_jax.model.weights import adapter_names, base_names, load_like, load_weights, stored_form
 from reef_jax.resources.run_models import RunModels

@@ -30,7 +30,6 @@ Weights = dict[str, jax.Array]  # By Hugging Face name.
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-SCORE_HEAD = "score.weight"  # [1, width]: a reward model's, in place of HEAD.
 
 
 @dataclass(frozen=True)

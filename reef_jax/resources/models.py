@@ -29,13 +29,13 @@ from reef_jax.core.errors import UserError
 from reef_jax.core.image_processing import reads_images
 from reef_jax.core.prompts import render_prompts
 from reef_jax.core.records import Prompt, Task, sampling_settings
-from reef_jax.core.releases import BaseModel, Lora
+from reef_jax.core.releases import SCORE_HEAD, BaseModel, Lora
 from reef_jax.learning.learner import Learner
 from reef_jax.learning.scorer import LocalScorer
 from reef_jax.model import weights as model_weights
 from reef_jax.model.architecture import Architecture, read_architecture
 from reef_jax.model.decoder import DecoderSettings
-from reef_jax.model.policy import SCORE_HEAD, Policy, Weights, in_compute_type
+from reef_jax.model.policy import Policy, Weights, in_compute_type
 from reef_jax.model.runtime import announce_model, prepare_runtime
 from reef_jax.model.sharding import Issue, issue_here, make_mesh
 from reef_jax.model.tensor_files import ModelFolder, TensorFolder
@@ -366,17 +366,22 @@ def _one_at_a_time() -> Issue:
     return issue
 
 
-def open_judge(config: ConfigDict, stack: contextlib.ExitStack) -> LocalEndpoint:
-    """The endpoint of `judge.model`, or of a frozen copy of the base.
+def for_scoring_model(config: ConfigDict) -> ConfigDict:
+    """The config as a judge or a reward model reads it: with a chat template, and on one device.
 
-    It has one device, so it runs no collective that could deadlock with the policy's.
+    On one device it runs no collective that could deadlock with the policy's.
     """
+    mesh = {"mesh.data": 1, "mesh.fsdp": 1, "mesh.tensor": 1, "mesh.sampler_devices": 0}
+    return with_overrides(config, mesh | {"data.chat_template": True})
+
+
+def open_judge(config: ConfigDict, stack: contextlib.ExitStack) -> LocalEndpoint:
+    """The endpoint of `judge.model`, or of a frozen copy of the base."""
     if jax.process_count() > 1:
         raise UserError("On several hosts, reward=judge needs judge.url.")
-    own: dict[str, Any] = {"mesh.data": 1, "mesh.fsdp": 1, "mesh.tensor": 1, "sampling.stop": ()}
-    own |= {"mesh.sampler_devices": 0, "sampling.min_new_tokens": 0, "data.chat_template": True}
-    prepare_runtime()
-    model = open_model(
-        with_overrides(config, own), None, name=config.judge.model, devices=jax.local_devices()[:1]
+    own = with_overrides(
+        for_scoring_model(config), {"sampling.stop": (), "sampling.min_new_tokens": 0}
     )
+    prepare_runtime()
+    model = open_model(own, None, name=config.judge.model, devices=jax.local_devices()[:1])
     return start_engine(model, model.load_base(model.policy.settings.frozen_dtype), stack)

@@ -8,22 +8,20 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from reef_jax.checkpoints.release_tensors import find_base
-from reef_jax.core.config import with_overrides
+from reef_jax.checkpoints.release_tensors import find_base, open_language_model
 from reef_jax.core.endpoint import Query
 from reef_jax.core.errors import ContextError, UserError
 from reef_jax.core.records import Message
+from reef_jax.core.releases import SCORE_HEAD
 from reef_jax.learning.scorer import LocalScorer
 from reef_jax.model.architecture import read_architecture, text_model_name
-from reef_jax.model.policy import SCORE_HEAD, Policy, Weights
+from reef_jax.model.policy import Policy, Weights
 from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.sharding import place, sharding_for
 from reef_jax.model.tensor_files import TensorFolder
 from reef_jax.model.weights import base_names, check_base_tensors, load_weights
-from reef_jax.resources.models import make_policy, open_chat, with_proven_kernels
+from reef_jax.resources.models import for_scoring_model, make_policy, open_chat, with_proven_kernels
 from reef_jax.tasks.ranked import conversation_ids, scored_at_end
-
-ONE_DEVICE = {"mesh.data": 1, "mesh.fsdp": 1, "mesh.tensor": 1, "mesh.sampler_devices": 0}
 
 
 def pad_id_in(folder: Path) -> int | None:
@@ -39,10 +37,7 @@ def score_head(policy: Policy, values: np.ndarray) -> Weights:
 
 
 class Classifier:
-    """A frozen model that gives each conversation one number.
-
-    It has one device, so it runs no collective that could deadlock with the policy's.
-    """
+    """A frozen model that gives each conversation one number."""
 
     def __init__(self, config: ConfigDict, name: str) -> None:
         self._label = f"reward=model:{name}"
@@ -52,7 +47,7 @@ class Classifier:
                 "it from a reward function."
             )
         prepare_runtime()
-        config = with_overrides(config, ONE_DEVICE | {"data.chat_template": True})
+        config = for_scoring_model(config)
         architecture = read_architecture(find_base(name, weights=False).path, is_classifier=True)
         folder = find_base(name).path
         self._chat = open_chat(folder, config.data)
@@ -62,7 +57,7 @@ class Classifier:
         policy = make_policy(config, architecture, self._chat.vocabulary, None, devices)
         policy = with_proven_kernels(policy)
 
-        whole = TensorFolder(folder, rename=text_model_name)
+        whole = open_language_model(folder)
         if (shape := whole.shapes.get(SCORE_HEAD)) != (1, architecture.width):
             found = f"gives {shape[0]} scores" if shape else f"has no {SCORE_HEAD}"
             raise UserError(f"{self._label} {found}. A reward model has a head with one output.")

@@ -8,7 +8,7 @@ import pytest
 
 import reef_jax
 from reef_jax import UserError
-from reef_jax.model.policy import SCORE_HEAD
+from reef_jax.core.releases import SCORE_HEAD
 from reef_jax.resources.reward_models import Classifier
 from support import tiny
 from support.served import assistant, user
