@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from ml_collections import ConfigDict
 
 from reef_jax.core.chat import Chat
+from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import ContextError, UserError
-from reef_jax.core.records import Sample, Task, check_sources_remain, with_system_prompt
+from reef_jax.core.records import Message, Sample, Task, check_sources_remain, with_system_prompt
 from reef_jax.core.targets import target_samples, text_sample
 from reef_jax.tasks.cells import named
 from reef_jax.tasks.conversations import Target, demonstration, is_undesirable, preference
@@ -105,13 +106,17 @@ class RowReader:
     def _targets(self, task: Task) -> Sequence[Target]:
         return preference(task) if self.reads_pairs else [demonstration(task)]
 
-    def _samples(self, task: Task, target: Target) -> Reply:
+    def _shown(self, task: Task, target: Target) -> tuple[Sequence[Message], Sequence[Json]]:
+        """The messages and the tools of a target, as the chat template is given them."""
         shown = task.with_pictures(as_shown(target.messages))
-        messages = with_system_prompt(shown, self.config.data.system_prompt)
-        added = len(messages) - len(target.messages)
-        learned = [at + added for at in target.learned]
         # Calls cannot be learned without their tools, so here mere names of tools are refused.
         tools = task.tools or read_tools(task.origin, listed_tools(task.columns))
+        return with_system_prompt(shown, self.config.data.system_prompt), tools
+
+    def _samples(self, task: Task, target: Target) -> Reply:
+        messages, tools = self._shown(task, target)
+        added = len(messages) - len(target.messages)
+        learned = [at + added for at in target.learned]
         try:
             return target_samples(self.chat, messages, learned, tools, task.chat_template_kwargs)
         except (UserError, ValueError) as error:

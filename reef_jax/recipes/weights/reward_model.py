@@ -10,12 +10,11 @@ from ml_collections import ConfigDict
 from reef_jax.core.chat import Chat
 from reef_jax.core.endpoint import Scorer
 from reef_jax.core.errors import UserError
-from reef_jax.core.records import Metrics, Task, Trajectory, Weights, with_system_prompt
+from reef_jax.core.records import Metrics, Task, Trajectory, Weights
 from reef_jax.recipes.base import refuse, refuse_pictures
 from reef_jax.recipes.weights.supervised import Sft, check_pairwise, pairwise_loss, summed_logp
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.tasks.conversations import Target, preference
-from reef_jax.tasks.messages import as_shown, listed_tools, read_tools
 from reef_jax.tasks.ranked import conversation_ids, scored_at_end
 from reef_jax.tasks.splits import Splits
 from reef_jax.tasks.supervised_rows import Reply, RowReader
@@ -33,8 +32,7 @@ class PairReader(RowReader):
     def _samples(self, task: Task, target: Target) -> Reply:
         # DPO's samples are made first, since that refuses a reply which the template would drop.
         prompt = super()._samples(task, target)[0].prompt_ids
-        messages = with_system_prompt(as_shown(target.messages), self.config.data.system_prompt)
-        tools = task.tools or read_tools(task.origin, listed_tools(task.columns))
+        messages, tools = self._shown(task, target)
         try:
             ids = conversation_ids(
                 self.chat, messages, self.pad_id, tools, task.chat_template_kwargs
