@@ -24,6 +24,12 @@ class TokenScores(NamedTuple):
     entropy: np.ndarray  # Of the distribution that the token was drawn from.
 
 
+def shuffled(rewards: Sequence[float | None], random: np.random.Generator) -> list[float | None]:
+    """A group's rewards, permuted among its scored members, for a control."""
+    permuted = iter(random.permutation([each for each in rewards if each is not None]).tolist())
+    return [None if reward is None else next(permuted) for reward in rewards]
+
+
 def has_spread(rewards: Sequence[float | None]) -> bool:
     return len({reward for reward in rewards if reward is not None}) > 1
 

@@ -1,10 +1,13 @@
-"""Problems so small that a correct critic, and correct test-time training, must win at them."""
+"""Problems so small that a correct critic, TTT-Discover, SDPO and ACE must win at them."""
+
+import re
 
 import numpy as np
 import pytest
 
 import reef_jax
-from support import tiny
+from support import searches, tiny
+from support.served import completion
 
 pytestmark = [pytest.mark.must_win, pytest.mark.parametrize("seed", range(3))]
 THREES = """
@@ -87,3 +90,76 @@ def test_a_pretrained_model_finds_more_with_training_than_frozen(tmp_path, seed)
     trained, frozen = best(3e-4), best(0)
     print(f"Seed {seed}: SmolLM2 lists {trained:g} words with training, and {frozen:g} without")
     assert trained > frozen
+
+
+def test_sdpo_learns_from_right_peers_and_not_from_peers_taken_at_random(tmp_path, seed):
+    """The model is first taught to copy a reply that it is shown, and otherwise to guess."""
+    folder, tasks = tiny.write_toy(tmp_path / "toy", seed)
+    guesses = [(task.question, digit) for task in tasks for digit in "1234"]
+    copies = [(f"{word}s{digit}", digit) for word, digit in guesses]
+    rows = [{"prompt": prompt, "completion": digit} for prompt, digit in guesses + copies]
+    shared = {"seed": seed, "model.lora_rank": 0, "data.train_size": 0, "checkpoint.every": 0}
+    own = {"data.train": rows, "reward": "", "steps": 150, "rollout.prompts": 32}
+    own["optimizer.learning_rate"] = 3e-3
+    reef_jax.run(tiny.recipe_config("sft", folder, shared | own), tmp_path / "copier")
+
+    def accuracy(name, is_control):
+        own = {"data.train": [{"question": t.question, "answer": t.answer} for t in tasks]}
+        own |= {"reward": "math", "data.eval_size": 40, "steps": 60, "rollout.prompts": 8}
+        own |= {"teacher.prompt": "{question}s{reply}", "teacher.top_k": 8}
+        own |= {"optimizer.learning_rate": 3e-3, "rollout.shuffle_rewards": is_control}
+        config = tiny.recipe_config("sdpo", tmp_path / "copier", shared | own)
+        summary = reef_jax.run(config, tmp_path / name)
+        return summary["eval_before"], summary["eval_after"]
+
+    before, real = accuracy("real", is_control=False)
+    _, control = accuracy("control", is_control=True)
+    print(f"Seed {seed}: from {before:.2f}, SDPO reaches {real:.2f} and its control {control:.2f}")
+    assert real > 0.9
+    assert max(before, control) < 0.6
+
+
+def follows_its_playbook(body):
+    """Right on task n if its newest bullet about n mod 5 does not tell it to guess."""
+    number = searches.number_of(body)
+    advice = re.findall(rf"Kind {number % 5}: (\w+)", searches.system_of(body))
+    is_right = bool(advice) and "guess" not in advice
+    return completion(f"The answer is {number if is_right else 0}.")
+
+
+def reflects_on_what_it_is_shown(body):
+    """Knows the cure for a kind of task only from an episode's feedback."""
+    asked = searches.prompt_of(body)
+    if "Propose at most" in asked:
+        return searches.form(bullets=re.findall(r"Lesson: (Kind \d: [\w ]+)", asked))
+    kind = int(re.search(r"Task: Task (\d+)", asked)[1]) % 5
+    cure = re.search(r"Feedback: .*Try to ([\w ]+)", asked)
+    misled = re.findall(rf"\[(\d+)\] \(.*\) Kind {kind}: guess", asked)
+    lesson = f"Lesson: Kind {kind}: {cure[1]}." if cure else "Nothing."
+    return searches.form(lesson=lesson, harmful=misled if cure else [])
+
+
+def test_ace_collects_cures_from_feedback_and_drops_a_harmful_bullet(lab, seed):
+    cures = ("count on fingers", "draw a picture", "work backwards", "make a table", "say it aloud")
+
+    def with_feedback(task, text):
+        is_right = task.answer in text
+        return float(is_right), "" if is_right else f"Try to {cures[int(task.answer) % 5]}."
+
+    def without_feedback(task, text):
+        return float(task.answer in text)
+
+    def accuracy(reward):
+        lab.workdir = lab.root / reward.__name__
+        own = {"reward": reward, "seed": seed, "steps": 10, "data.eval_size": 10}
+        own["search.select_size"] = 1
+        return lab.run("ace", reflects_on_what_it_is_shown, own)["eval_after"]
+
+    lab.policy.answer = follows_its_playbook
+    lab.seed({"rules.md": "- [1] (helped 0, harmed 0) Kind 0: guess"})
+    real = accuracy(with_feedback)
+    playbook = lab.tree()["rules.md"]
+    control = accuracy(without_feedback)
+    print(f"Seed {seed}: ACE reaches {real:.1f} with feedback, and {control:.1f} without")
+    assert (real, control) == (1, 0), playbook
+    assert "guess" not in playbook

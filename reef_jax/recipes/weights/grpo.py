@@ -19,6 +19,7 @@ from reef_jax.learning.advantages import (
     has_spread,
     load_advantage,
     overlong_penalty,
+    shuffled,
     whitened,
 )
 from reef_jax.recipes.base import refuse_pictures
@@ -99,10 +100,7 @@ class Grpo(WeightRecipe):
     def _rewards(self, group: Group, shuffler: np.random.Generator) -> list[float | None]:
         """The group's rewards, shuffled among its members if this run is the control."""
         rewards = [self._shaped(trajectory) for trajectory in group.trajectories]
-        if not self.config.rollout.shuffle_rewards:
-            return rewards
-        shuffled = iter(shuffler.permutation([r for r in rewards if r is not None]).tolist())
-        return [None if reward is None else next(shuffled) for reward in rewards]
+        return shuffled(rewards, shuffler) if self.config.rollout.shuffle_rewards else rewards
 
     def _shaped(self, trajectory: Trajectory) -> float | None:
         """The reward with DAPO's overlong penalty. An episode pays for its longest reply."""

@@ -18,8 +18,8 @@ from reef_jax.core import images
 from reef_jax.core.endpoint import Query, Scorer, Scores, query_for
 from reef_jax.core.errors import ContextError, UserError
 from reef_jax.core.model_input import ModelInput
-from reef_jax.core.records import Group, Sample, Trajectory, Weights, last_request
-from reef_jax.learning.advantages import divergence_advantages
+from reef_jax.core.records import Group, Sample, Stream, Trajectory, Weights, last_request
+from reef_jax.learning.advantages import divergence_advantages, shuffled
 from reef_jax.recipes.base import refuse
 from reef_jax.recipes.weights.base import Batch, Memory, Needs, WeightRecipe
 from reef_jax.rollouts.curves import describe
@@ -48,6 +48,7 @@ class Teach(WeightRecipe):
         # What the teacher is shown, for demonstration and peer.
         "teacher.prompt": "{question}\n\nA right reply is:\n{reply}\n\nNow write your own reply.",
     }
+    group_keys = ("rollout.shuffle_rewards",)
     positive = ("teacher.top_k", "teacher.importance_cap")
     choices = {
         "teacher.kind": ("model", "demonstration", "peer"),
@@ -77,6 +78,10 @@ class Teach(WeightRecipe):
             (
                 teacher.kind == "peer" and config.rollout.group_size < 2,
                 "teacher.kind=peer needs a rollout.group_size of 2 or more.",
+            ),
+            (
+                teacher.kind != "peer" and config.rollout.shuffle_rewards,
+                f"teacher.kind={teacher.kind} reads no reward. Unset rollout.shuffle_rewards.",
             ),
             (
                 teacher.divergence != "sampled"
@@ -110,7 +115,10 @@ class Teach(WeightRecipe):
         metrics = describe(groups, time.perf_counter() - started)
         if rate:
             own = {name: old + rate * (weights[name] - old) for name, old in own.items()}
-        taught = [each for at, group in enumerate(groups) for each in self._taught(at, group)]
+        shuffler = np.random.default_rng([self.config.seed, Stream.REWARD_SHUFFLE, cursor])
+        taught = []
+        for number, group in enumerate(groups):
+            taught += self._taught(number, group, self._right_ones(group, shuffler))
         teacher = self._other or self._models.scorer(weights | own)
         samples: list[Sample] = []
         gaps: list[np.ndarray] = []
@@ -123,25 +131,36 @@ class Teach(WeightRecipe):
         self._own = own
         return Batch(samples, groups, cursor + len(groups), metrics)
 
-    def _taught(self, number: int, group: Group) -> list[Taught]:
+    def _right_ones(self, group: Group, shuffler: np.random.Generator) -> list[Trajectory]:
+        """The group's right replies, whole ones first. The control takes as many at random."""
+        rewards = list(group.rewards)
+        if self.config.rollout.shuffle_rewards:
+            rewards = shuffled(rewards, shuffler)
+        right = (
+            trajectory
+            for trajectory, reward in zip(group.trajectories, rewards, strict=True)
+            if reward is not None and reward >= self.config.eval.pass_reward
+        )
+        return sorted(right, key=lambda trajectory: trajectory.is_truncated)
+
+    def _taught(self, number: int, group: Group, right: Sequence[Trajectory]) -> list[Taught]:
         taught = []
         for trajectory in group.trajectories:
             prompt = None
             if not self._other:
-                if (reply := self._right_reply(group, trajectory)) is None:
+                if (reply := self._shown_reply(group, trajectory, right)) is None:
                     continue
                 prompt = self._prompt(trajectory, reply, group.prompt.task.origin)
             taught += [(sample, prompt) for sample in trajectory.samples(group=number)]
         return taught
 
-    def _right_reply(self, group: Group, student: Trajectory) -> str | None:
+    def _shown_reply(
+        self, group: Group, student: Trajectory, right: Sequence[Trajectory]
+    ) -> str | None:
         """The reply to show the teacher. It is never the student's own, which it would copy."""
         if self.config.teacher.kind == "demonstration":
             return demonstration(group.prompt.task).messages[-1]["content"]
-        least = self.config.eval.pass_reward
-        scored = (t for t in group.trajectories if t is not student and t.reward is not None)
-        right = sorted((t for t in scored if not t.fails(least)), key=lambda t: t.is_truncated)
-        return right[0].answer if right else None
+        return next((peer.answer for peer in right if peer is not student), None)
 
     def _prompt(self, student: Trajectory, reply: str, origin: str) -> ModelInput:
         assert student.task
