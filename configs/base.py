@@ -257,6 +257,7 @@ def _add_online_learning(config: ConfigDict) -> None:
     judge.margin = 0.1  # Neutral within this of the threshold, where typical scores are 1 and -1.
     judge.votes = 3  # Samples of each question, for votes and for hints.
     judge.hints = 0  # The most hints to keep for a turn. 0 asks for none.
+    judge.quote = False  # A message that rejects a turn is also a hint for it, word for word.
     judge.temperature = 0.6  # Of the judge's votes and hints.
     judge.max_new_tokens = 512  # The most tokens in a vote or a hint.
     judge.timeout = 120.0  # Seconds for one round of votes.

@@ -219,6 +219,36 @@ class WithHints:
         return verdicts
 
 
+@dataclass(frozen=True)
+class WithQuotes:
+    """Adds a hint to each turn that another judge scores -1: the text that followed the turn.
+
+    A complaint usually says what was wanted, and a model too small to write a hint can read one.
+    """
+
+    judge: Judge
+
+    def __call__(self, exchanges: Sequence[Exchange]) -> list[Verdict]:
+        return list(map(_with_quote, self.judge(exchanges), exchanges))
+
+
+def _with_quote(verdict: Verdict, exchange: Exchange) -> Verdict:
+    quote = _shortened(images.text_of(exchange.next_state["content"], images.label))
+    if verdict.reward != -1 or len(quote) < SHORTEST_HINT:
+        return verdict
+    hints = dict.fromkeys([*verdict.hints, quote])
+    return dataclasses.replace(verdict, hints=tuple(sorted(hints, key=len)))
+
+
+def _shortened(text: str) -> str:
+    """Returns a message on one line, and of a long one only the start and the end."""
+    line = " ".join(text.split())
+    if len(line) <= LONGEST_MESSAGE:
+        return line
+    half = LONGEST_MESSAGE // 2
+    return f"{line[:half]} … {line[-half:]}"
+
+
 class Example(NamedTuple):
     """A message, and whether it shows that the turn before it was good."""
 
@@ -279,11 +309,7 @@ class Wording(NamedTuple):
 
     def of(self, text: str) -> str:
         """The case for a text, on one line so that the text cannot add an example of its own."""
-        line = " ".join(text.split())
-        if len(line) > LONGEST_MESSAGE:
-            half = LONGEST_MESSAGE // 2
-            line = f"{line[:half]} … {line[-half:]}"
-        return self.case.format(line)
+        return self.case.format(_shortened(text))
 
 
 REACTIONS = Wording(

@@ -14,8 +14,10 @@ from reef_jax.judging.judges import (
     Exchange,
     LabelJudge,
     Panel,
+    Verdict,
     VotingJudge,
     WithHints,
+    WithQuotes,
     load_examples,
     read_vote,
 )
@@ -89,6 +91,26 @@ def test_hints_come_whatever_the_sign():
     exchange = Exchange(assistant("4"), user("hint:Give the unit too."))
     verdict = judged(served.keyword_judge, exchange, hints=3)
     assert (verdict.reward, verdict.hints) == (0, ("Give the unit too.",))
+
+
+@pytest.mark.parametrize(
+    ("verdict", "message", "hints"),
+    [
+        (Verdict(-1.0), "No, give\n the unit too.", ("No, give the unit too.",)),
+        (
+            Verdict(-1.0, ("Always give the unit.",)),
+            "Units, please.",
+            ("Units, please.", "Always give the unit."),
+        ),
+        (Verdict(-1.0), "Wrong.", ()),
+        (Verdict(1.0), "Thanks, now book it.", ()),
+        (Verdict(0.0), "What else is there?", ()),
+        (Verdict(None), "No, give the unit too.", ()),
+    ],
+)
+def test_only_a_rejection_that_says_something_is_quoted_as_a_hint(verdict, message, hints):
+    [quoted] = WithQuotes(lambda _: [verdict])([Exchange(assistant("4"), user(message))])
+    assert (quoted.reward, quoted.hints) == (verdict.reward, hints)
 
 
 def label_judge(chat, strength, wrong=0, min_accuracy=0.75):

@@ -29,6 +29,7 @@ from reef_jax.judging.judges import (
     Verdict,
     VotingJudge,
     WithHints,
+    WithQuotes,
     load_examples,
 )
 from reef_jax.learning.advantages import select_topk, token_advantages
@@ -338,7 +339,9 @@ class OpenClaw(WeightRecipe):
                 settings.margin,
                 min_accuracy=settings.min_accuracy,
             )
-        self._judge = WithHints(judge, panel) if settings.hints else judge
+        if settings.hints:
+            judge = WithHints(judge, panel)
+        self._judge = WithQuotes(judge) if settings.quote else judge
         self._teaching = Teaching(config.openclaw, models.chat, frozen, models.model.served_context)
 
     def intake(self, records: Records) -> Intake:
