@@ -365,6 +365,8 @@ def _add_search(config: ConfigDict) -> None:
 def _add_two_loops(config: ConfigDict) -> None:
     two_loops = config.two_loops = ConfigDict()  # `recipe` trains, and `steps` caps each loop.
     two_loops.harness_recipe = _plugin("gepa")  # The recipe that searches over the harness.
+    two_loops.arms = ("harness", "weights", "both")  # Those that run, besides the frozen one.
+    two_loops.prompt = ""  # Rules of your own, which one more arm is given without any search.
     two_loops.budget = 1024  # Rollouts for each arm.
     two_loops.rounds = 2  # Each ends with a sealed score. In `both`, each loop has a turn in it.
     two_loops.other = ""  # Tasks of another family, to show forgetting. Empty is off.

@@ -55,6 +55,7 @@ MEMBERS = {
     "model.remat_keeps": (*PROJECTIONS, "attention"),
     "search.kinds": FILE_KINDS,
     "search.review_kinds": FILE_KINDS,
+    "two_loops.arms": ("harness", "weights", "both"),
 }
 POSITIVE = (
     "reward_timeout",

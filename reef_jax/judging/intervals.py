@@ -42,8 +42,6 @@ def crossed_interval(
     Banerjee's interval for unequal variances. Pooled degrees of freedom, or a bootstrap, would
     cover too seldom with two or three seeds. The result always holds `gain_interval`'s.
     """
-    from scipy.special import stdtrit
-
     low, high = _range_of([*before.flat, *after.flat])
     by_task = after.mean(axis=0) - before.mean(axis=0)
     over_tasks = _interval(by_task, low - high, high - low)
@@ -52,7 +50,7 @@ def crossed_interval(
     for scores in [after - before] if are_paired else [before, after]:
         seeds, tasks = scores.shape
         means = scores.mean(axis=1)
-        of_seeds += stdtrit(seeds - 1, 0.975) ** 2 * means.var(ddof=1) / seeds
+        of_seeds += seeds_margin(means) ** 2
         # The noise of one seed on one task is in the seeds' means, and in the tasks' too.
         residuals = scores - means[:, None] - scores.mean(axis=0) + scores.mean()
         noise = np.square(residuals).sum() / ((seeds - 1) * max(1, tasks - 1))
@@ -67,6 +65,15 @@ def crossed_interval(
         max(low - high, mean - widened(mean - over_tasks[0])),
         min(high - low, mean + widened(over_tasks[1] - mean)),
     )
+
+
+def seeds_margin(means: Scores) -> float:
+    """Half the width of Student's interval of the mean of these seeds. One seed gives 0."""
+    from scipy.special import stdtrit
+
+    if len(means) < 2:
+        return 0.0
+    return float(stdtrit(len(means) - 1, 0.975) * np.std(means, ddof=1) / math.sqrt(len(means)))
 
 
 def _range_of(scores: Scores) -> tuple[float, float]:

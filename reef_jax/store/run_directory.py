@@ -117,6 +117,9 @@ AFTER_THE_START = (
     "rollout.advantage",
     "rollout.whiten",
     "rollout.max_staleness",
+    "search.batch_size",
+    "search.select_size",
+    "two_loops.arms",
 )
 # The defaults of `agent.tools` in `base` and `agent`, which earlier releases ended in check_answer.
 DEFAULT_TOOLS = (

@@ -1,4 +1,4 @@
-"""The four arms on the tiny model, with a scripted proposer at a URL."""
+"""The arms on the tiny model, with a scripted proposer at a URL."""
 
 import itertools
 import json
@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import reef_jax
 from reef_jax import UserError, load_config
 from reef_jax.core import preemption
+from reef_jax.core.releases import content_id
 from reef_jax.experiments.two_loops import schedule
 from reef_jax.sampling.local_endpoint import LocalEndpoint
 from reef_jax.store.files import read_json, write_json
@@ -21,7 +22,13 @@ from support import searches, served, tiny
 pytestmark = pytest.mark.slow
 
 BUDGET = 48
-VERDICTS = {"frozen": "nothing", "harness": "harness", "weights": "weights", "both": "both"}
+VERDICTS = {
+    "frozen": "nothing",
+    "prompt": "harness",
+    "harness": "harness",
+    "weights": "weights",
+    "both": "both",
+}
 MARKUP = "<script>alert(1)</script>"
 
 
@@ -44,6 +51,8 @@ def configured(folder, proposer, tmp_path_factory):
         "steps": 40,
         "two_loops.harness_recipe": "reefine",
         "two_loops.budget": BUDGET,
+        "two_loops.prompt": "Be brief.",
+        "optimizer.learning_rate": 0.1,  # Enough to change a greedy reply.
         "two_loops.other": searches.write_tasks(root / "other.jsonl", range(700, 703)),
         "data.train": searches.write_tasks(root / "train.jsonl", range(100, 120)),
         "data.train_size": 0,
@@ -89,6 +98,9 @@ def test_another_seed_takes_the_first_scores_of_a_twin_and_of_no_other_run(
     for task in marked["sides"][0]:
         task["episodes"][0]["score"] = 7.0
     write_json(twin / "frozen/evaluations/sealed.json", marked)
+    prompted = read_json(twin / "prompt/evaluations/sealed.json")
+    prompted["sides"][1][0]["episodes"][0]["score"] = 8.0
+    write_json(twin / "prompt/evaluations/sealed.json", prompted)
     same = {"eval.before_from": str(twin), "seed": 1}
     with pytest.raises(UserError, match=r"differs in sampling\.max_new_tokens"):
         reef_jax.run(configured(same | {"sampling.max_new_tokens": 5}), tmp_path / "unlike")
@@ -96,6 +108,58 @@ def test_another_seed_takes_the_first_scores_of_a_twin_and_of_no_other_run(
     before, after = read_json(tmp_path / "second/weights/evaluations/sealed.json")["sides"]
     assert before == marked["sides"][0]
     assert all(task["episodes"][0]["score"] <= 1 for task in after)
+    borrowed = read_json(tmp_path / "second/prompt/evaluations/sealed.json")["sides"]
+    assert borrowed == [before, prompted["sides"][1]]
+
+
+def test_a_crossed_score_is_that_of_one_arms_weights_under_anothers_harness(
+    finished, tmp_path, cli
+):
+    workdir, summary = finished
+    crossed = read_json(workdir / "crossed.json")["scores"]
+    assert list(crossed) == ["frozen", "harness", "both"]
+    assert all(list(own) == ["frozen", "weights", "both"] for own in crossed.values())
+
+    def stored(weights, harness):
+        heads = [RunDirectory(workdir / arm).releases().newest() for arm in (weights, harness)]
+        content = content_id(heads[0].weights, heads[1].files)[:16]
+        return [
+            t["episodes"][0]
+            for t in read_json(workdir / f"scores/sealed-{content}.json")["sides"][0]
+        ]
+
+    cli("export", workdir / "harness", tmp_path / "files", "--harness")
+    cli("export", workdir / "weights", tmp_path / "adapter", "--adapter")
+    alone = RunDirectory(workdir / "weights").config()
+    alone.model.name = str(tmp_path / "adapter")
+    alone.harness.folder = str(tmp_path / "files")
+    done = cli("eval", *tiny.flags(alone), f"--replies={tmp_path}/replies.json")
+    assert done.code == 0, done.err
+    replies = [task["replies"][0] for task in read_json(tmp_path / "replies.json")["tasks"]]
+    episodes = stored("weights", "harness")
+    assert [episode["answer"] for episode in episodes] == replies
+    assert [episode["answer"] for episode in stored("frozen", "harness")] != replies
+    assert MARKUP in episodes[0]["opening"][0]["content"]
+    assert crossed["harness"]["weights"] == [episode["score"] >= 0.5 for episode in episodes]
+    gains = {name: arm["eval_gain"] for name, arm in summary["arms"].items()}
+    shares = summary["shares"]
+    assert shares["in turns"]["together"]["gain"] == pytest.approx(gains["both"])
+    assert shares["apart"]["harness"]["gain"] == pytest.approx(gains["harness"])
+    assert shares["apart"]["weights"]["gain"] == pytest.approx(gains["weights"])
+
+
+def test_every_family_has_a_point_for_each_round(finished):
+    arm = finished[1]["arms"]["weights"]
+    for family in (arm, arm["other"]):
+        assert [point["rollouts"] for point in family["curve"]] == [0, BUDGET / 2, BUDGET]
+
+
+def test_one_arm_can_run_alone_to_be_tuned(configured, tmp_path, cli):
+    changes = {"two_loops.arms": ["weights"], "two_loops.prompt": "", "two_loops.budget": 16}
+    summary = reef_jax.run(configured(changes), tmp_path)
+    assert (list(summary["arms"]), summary["shares"]) == (["frozen", "weights"], {})
+    assert summary["eval_after"] == summary["arms"]["weights"]["eval_after"]
+    assert "Which loop" not in (tmp_path / "report.html").read_text()
 
 
 def test_both_alternates_in_one_history_and_keeps_what_the_other_loop_made(finished):
@@ -111,7 +175,7 @@ def test_both_alternates_in_one_history_and_keeps_what_the_other_loop_made(finis
 
 def test_no_arm_passes_the_budget_and_every_cost_is_counted(finished):
     spent = {name: arm["spent"] for name, arm in finished[1]["arms"].items()}
-    assert not any(spent.pop("frozen").values())
+    assert not any([*spent.pop("frozen").values(), *spent.pop("prompt").values()])
     for name, costs in spent.items():
         assert BUDGET - 8 < costs["rollouts"] <= BUDGET
         assert min(costs["policy_tokens"], costs["flops"], costs["seconds"]) > 0
@@ -142,7 +206,7 @@ def test_any_pairing_counts_exactly_the_rollouts_that_ran(
     arms = reef_jax.run(configured(changes), tmp_path)["arms"]
     spent = [arm["spent"]["rollouts"] for arm in arms.values()]
     assert sum(spent) == sum(question.startswith("Task 1") for question in asked)
-    assert 0 < min(spent[1:]) <= max(spent) <= 24
+    assert 0 < min(spent[2:]) <= max(spent) <= 24
     assert arms["weights"]["verdict"] == "weights"
     assert arms["harness"]["parameters_moved"] == 0
 
@@ -173,6 +237,7 @@ def test_a_finished_comparison_does_nothing_more(finished, configured, proposer,
     calls = len(proposer.calls)
     done = cli("run", *tiny.flags(configured()), f"--workdir={tmp_path}/run")
     assert "| both - weights |" in done.out, done.err
+    assert "| in turns | overlap |" in done.out
     assert len(proposer.calls) == calls
     assert read_json(tmp_path / "run/summary.json") == read_json(finished[0] / "summary.json")
 
@@ -203,6 +268,7 @@ def test_an_arm_is_scored_and_exported_like_any_run(finished, cli, tmp_path):
         ({"recipe": "gepa"}, "two_loops.harness_recipe"),
         ({"two_loops.harness_recipe": "grpo"}, "two_loops.harness_recipe"),
         ({"search.budget": 5}, "search.budget has no place"),
+        ({"two_loops.arms": ["wieghts"]}, "wieghts"),
         ({"data.eval_size": 0}, "Raise data.eval_size"),
         ({"two_loops.other": "nowhere.csv"}, "nowhere.csv"),
     ],

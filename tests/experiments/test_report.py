@@ -75,3 +75,13 @@ def test_seeds_are_averaged_step_by_step_though_their_curves_have_gaps():
     first = [Point(8, 1.0, 1), Point(16, 2.0, 2)]
     second = [Point(20, 4.0, 2), Point(30, 8.0, 3)]
     assert mean_curve([first, second]) == [Point(18, 3.0, 2)]
+
+
+def test_a_band_widens_by_the_spread_of_the_seeds():
+    def band(*scores):
+        seeds = [[Point(8, score, 1, (score - 0.03, score + 0.03))] for score in scores]
+        return mean_curve(seeds)[0].band
+
+    assert band(0.5, 0.5, 0.5) == pytest.approx((0.47, 0.53))
+    # Student's margin for these three is 4.303 * 0.1 / sqrt(3) = 0.2484.
+    assert band(0.4, 0.5, 0.6) == pytest.approx((0.2498, 0.7502), abs=1e-4)

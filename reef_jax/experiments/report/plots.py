@@ -1,4 +1,7 @@
-"""The report's pictures. Each config has a line, and each of its seeds a faint one."""
+"""The report's pictures. Each config has a line, and each of its seeds a faint one.
+
+A held-out score also has a band: its 95% interval over the tasks and the seeds.
+"""
 
 import io
 import math
@@ -17,9 +20,16 @@ from matplotlib.ticker import MaxNLocator
 
 from reef_jax.experiments.report.runs import Point, Run, grouped, sets_of
 from reef_jax.experiments.report.tables import POLICY_CURVES
+from reef_jax.judging.intervals import seeds_margin
 
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-ARM_COLOURS = {"frozen": "0.45", "harness": "#0072b2", "weights": "#d55e00", "both": "#009e73"}
+ARM_COLOURS = {
+    "frozen": "0.45",
+    "prompt": "#cc79a7",
+    "harness": "#0072b2",
+    "weights": "#d55e00",
+    "both": "#009e73",
+}
 OF_A_SOURCE = re.compile(r"source/(.+)/reward")  # Of a mixture.
 WIDTH = 10  # In inches, as are heights.
 MOST_MARKED = 30  # A curve with more points is drawn without a mark on each.
@@ -100,7 +110,7 @@ def _picture(runs: Sequence[Run], panels: Sequence[Panel], height: float) -> byt
         for name, seeds in panel.curves.items():
             _plot_seeds(plot, [curve for curve in seeds if curve], axis, colours[name], end)
         if panel.is_from_zero:
-            plot.set_ylim(_from_zero(plot))
+            plot.set_ylim(_from_zero(panel))
         plot.set_title(panel.title, fontsize=11)
         plot.set_xlabel(axis.capitalize())
         plot.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
@@ -128,12 +138,15 @@ def _plot_seeds(
         marker = "o" if len(points) <= MOST_MARKED else ""
         plot.plot(places, [point.score for point in points], marker=marker, color=colour, **style)
 
+    mean = mean_curve(seeds)
+    if len(mean) > 1 and not any(getattr(point, axis) for point in mean):  # An arm with no turns.
+        plot.hlines(mean[-1].score, 0, end, color=colour, linestyle="--")
+        return
     for curve in seeds:
         draw(curve, alpha=0.3, lw=1, markersize=3)
-    mean = mean_curve(seeds)
     draw(mean, lw=2, markersize=4)
-    if len(mean) > 1 and not any(getattr(point, axis) for point in mean):  # A frozen arm.
-        plot.hlines(mean[0].score, 0, end, color=colour, linestyle="--")
+    if banded := [(getattr(point, axis), *point.band) for point in mean if point.band]:
+        plot.fill_between(*zip(*banded, strict=True), color=colour, alpha=0.1, lw=0)
 
 
 def mean_curve(seeds: Sequence[Sequence[Point]]) -> list[Point]:
@@ -142,17 +155,29 @@ def mean_curve(seeds: Sequence[Sequence[Point]]) -> list[Point]:
     for curve in seeds:
         for number, point in enumerate(curve):
             by_step[number if point.step is None else point.step].append(point)
-    return [
-        Point(fmean(p.rollouts for p in own), fmean(p.score for p in own), own[0].step)
-        for own in by_step.values()
-        if len(own) == len(seeds)
-    ]
+    return [_mean_point(own) for own in by_step.values() if len(own) == len(seeds)]
 
 
-def _from_zero(panel: Axes) -> tuple[float, float]:
+def _mean_point(seeds: Sequence[Point]) -> Point:
+    """The mean of one point for each seed. Its band adds their variance to that of the tasks."""
+    scores = [point.score for point in seeds]
+    mean = Point(fmean(point.rollouts for point in seeds), fmean(scores), seeds[0].step)
+    bands = [point.band for point in seeds if point.band]
+    if len(bands) < len(seeds):
+        return mean
+    low, high = np.mean(bands, axis=0)
+    margin = seeds_margin(scores)
+    below = math.hypot(mean.score - low, margin)
+    above = math.hypot(high - mean.score, margin)
+    return mean._replace(band=(mean.score - below, mean.score + above))
+
+
+def _from_zero(panel: Panel) -> tuple[float, float]:
     """Returns y limits from 0, so that a small gain looks small. The top follows the scores."""
-    low, high = panel.dataLim.intervaly
-    top = 1.05 * high if high > 1 else np.clip(1.15 * high, 0.1, 1.02)
+    scores = [point.score for point in panel.points if not math.isnan(point.score)]
+    low = min(scores, default=0.0)
+    high = max(scores, default=0.0)
+    top = 1.05 * high if high > 1 else np.clip(1.15 * high + 0.05, 0.1, 1.02)
     return min(0.0, 1.05 * low), float(top)
 
 

@@ -23,6 +23,8 @@ from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.core.secrets import masked_config
 from reef_jax.experiments.report.keys import settings_read
 from reef_jax.experiments.two_loops.schedule import ARMS
+from reef_jax.experiments.two_loops.shares import CROSSED_FILE, START, Crossed
+from reef_jax.judging.intervals import mean_interval
 from reef_jax.recipes import stored_changes
 from reef_jax.rollouts.evaluation import Evaluation, Scoring, held_out_rewards
 from reef_jax.rollouts.stored_evaluations import reward_texts, sealed_evaluations
@@ -32,6 +34,7 @@ from reef_jax.rollouts.transcripts import (
     read_evaluations,
     read_summary,
 )
+from reef_jax.store.files import exists, read_json
 from reef_jax.store.metrics import read_metrics, read_rollouts, rollout_files
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import diff, open_tree
@@ -67,6 +70,7 @@ class Point(NamedTuple):
     rollouts: float
     score: float
     step: int | None = None  # A comparison's rounds end at other steps in each arm.
+    band: Sequence[float] | None = None  # The ends of a held-out score's 95% interval.
 
 
 class HeldOutSet(NamedTuple):
@@ -96,6 +100,7 @@ class Run:
     rollouts: Sequence[Json]  # One group of its last step.
     scored_by: str  # Equal for runs whose held-out scores mean the same.
     trial: str  # Equal for runs that differ at most by their seed and by shuffled rewards.
+    crossed: Crossed  # Empty, but for the frozen arm of a finished comparison.
 
     @property
     def training(self) -> list[Point]:
@@ -194,7 +199,13 @@ def _read(run: RunDirectory, name: str) -> Run:
         rollouts=_last_group(run),
         scored_by=scored_by,
         trial=json.dumps([shared, run.recorded(), scored_by]),
+        crossed=_crossed(run) if summary.get("arm") == START else {},
     )
+
+
+def _crossed(arm: RunDirectory) -> Crossed:
+    path = arm.path.parent / CROSSED_FILE
+    return read_json(path)["scores"] if exists(path) else {}
 
 
 def _sets(
@@ -213,13 +224,23 @@ def _sets(
     # A run that stopped while a new reward scored it again has no pair to compare.
     is_comparable = len({each.reward_version for _, each in evaluations}) == 1
     sets = [_set(label, own, spent, is_comparable) for label, own in by_label.items()]
-    if rounds := summary.get("curve"):
-        measure = "accuracy" if sets[0].is_accuracy else "reward"
-        sets[0] = sets[0]._replace(curve=[Point(r["rollouts"], r[measure]) for r in rounds])
-    if others := sealed_evaluations(run, summary.get("other") or {}):
+    sets[0] = _by_round(sets[0], summary)
+    other = summary.get("other") or {}
+    if others := sealed_evaluations(run, other):
         ends = list(zip((0, summary["steps"]), others, strict=True))
-        sets.append(_set(f"other family: {run.config().two_loops.other}", ends, spent, True))
+        label = f"other family: {run.config().two_loops.other}"
+        sets.append(_by_round(_set(label, ends, spent, True), other))
     return sets
+
+
+def _by_round(own: HeldOutSet, summary: Json) -> HeldOutSet:
+    """Gives the set a point for each round, if the summary is that of a comparison's arm."""
+    measure = "accuracy" if own.is_accuracy else "reward"
+    curve = [
+        Point(each["rollouts"], each[measure], band=each.get(f"{measure}_interval"))
+        for each in summary.get("curve", ())
+    ]
+    return own._replace(curve=curve or own.curve)
 
 
 def _set(
@@ -228,10 +249,11 @@ def _set(
     spent: Mapping[int, float],
     is_comparable: bool,
 ) -> HeldOutSet:
-    curve = [
-        Point(spent.get(step, 0), mean_of_known(each.task_scores()), step)
-        for step, each in evaluations
-    ]
+    curve = []
+    for step, each in evaluations:
+        scores = [score for score in each.task_scores() if not math.isnan(score)]
+        band = mean_interval(scores) if scores else None
+        curve.append(Point(spent.get(step, 0), mean_of_known(scores), step, band))
     ends = [evaluations[0], evaluations[-1]] if is_comparable and len(evaluations) > 1 else []
     is_accuracy = all(each.is_accuracy for _, each in evaluations)
     return HeldOutSet(label, curve, [_shown(each) for _, each in ends], is_accuracy)

@@ -6,11 +6,13 @@ Where runs have several seeds, the interval of a gain covers the seeds as well a
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
 from reef_jax.experiments.report.runs import BY_SEED, Point, Run, Side, grouped, mean_score, sets_of
+from reef_jax.experiments.two_loops.shares import contrasts
 from reef_jax.judging.intervals import crossed_interval, gain_interval
 
 NONE = "-"
@@ -33,19 +35,29 @@ class Table(NamedTuple):
         return "\n".join([f"{self.title}\n", *(f"| {' | '.join(cells)} |" for cells in lines)])
 
 
-class Scores(NamedTuple):
-    """One evaluation of one set for each run of a group."""
+class SeedTable(NamedTuple):
+    """Each task's score in each run of a group. NaN is unscored."""
 
-    seeds: list[int]
-    sides: list[Side]
+    seeds: Sequence[int]
+    rows: Sequence[Sequence[float] | np.ndarray]
 
     @property
     def has_seeds(self) -> bool:
         """Whether it shows how seeds differ. Copies of one run do not."""
         return len(set(self.seeds)) == len(self.seeds) > 1
 
-    def table(self) -> np.ndarray:
-        return np.array([[reply.score for reply in side] for side in self.sides])
+    def by_seed(self) -> np.ndarray:
+        return np.array(self.rows, dtype=float)[np.argsort(self.seeds, kind="stable")]
+
+
+class Scores(NamedTuple):
+    """One evaluation of one set for each run of a group."""
+
+    seeds: list[int]
+    sides: list[Side]
+
+    def table(self) -> SeedTable:
+        return SeedTable(self.seeds, [[reply.score for reply in side] for side in self.sides])
 
 
 class Difference(NamedTuple):
@@ -55,17 +67,23 @@ class Difference(NamedTuple):
     over_tasks: tuple[float, float]
     over_both: tuple[float, float] | None  # Seeds and tasks. It needs several seeds on each side.
 
+    def text(self, in_points: bool) -> str:
+        """Formats the mean with the widest of its intervals."""
+        interval = self.over_both or self.over_tasks
+        return f"{_signed(self.mean, in_points)} {_bracket(interval, in_points)}"
+
     def cells(self, name: str, in_points: bool) -> Row:
-        scale = 100 if in_points else 1
-        form = "{:+.1f}" if in_points else "{:+.3f}"
-
-        def bracket(interval: tuple[float, float]) -> str:
-            return f"[{', '.join(form.format(scale * end) for end in interval)}]"
-
-        cell = f"{form.format(scale * self.mean)} {bracket(self.over_both or self.over_tasks)}"
         covers = "seeds and tasks" if self.over_both else "tasks only"
-        alone = bracket(self.over_tasks) if self.over_both else NONE
-        return {name: cell, "Interval covers": covers, "Over tasks alone": alone}
+        alone = _bracket(self.over_tasks, in_points) if self.over_both else NONE
+        return {name: self.text(in_points), "Interval covers": covers, "Over tasks alone": alone}
+
+
+def _signed(value: float, in_points: bool) -> str:
+    return f"{100 * value:+.1f}" if in_points else f"{value:+.3f}"
+
+
+def _bracket(interval: tuple[float, float], in_points: bool) -> str:
+    return f"[{', '.join(_signed(end, in_points) for end in interval)}]"
 
 
 def tables(runs: Sequence[Run]) -> list[Table]:
@@ -88,6 +106,10 @@ def tables(runs: Sequence[Run]) -> list[Table]:
             for first, second in itertools.combinations(compared, 2)
             for row, _ in _between(groups[first], groups[second])
         ],
+        "Each harness with each set of weights": [
+            row for own in groups.values() for row in _crossings(own)
+        ],
+        "Which loop earned the gain": [row for own in groups.values() for row in _shares(own)],
         "Training reward": [{"Runs": name} | _rewards(own) for name, own in groups.items()],
         "The policy, in the first and the last fifth of the steps": [
             {"Runs": name} | _policy(own) for name, own in groups.items()
@@ -158,8 +180,13 @@ def _difference(old: Scores, new: Scores) -> Difference | None:
     tasks = {tuple((each.question, each.gold) for each in side) for side in old.sides + new.sides}
     if not old.sides or not new.sides or len(tasks) > 1:
         return None
-    before = old.table()[np.argsort(old.seeds, kind="stable")]
-    after = new.table()[np.argsort(new.seeds, kind="stable")]
+    return difference_of(old.table(), new.table())
+
+
+def difference_of(old: SeedTable, new: SeedTable) -> Difference | None:
+    """Compares two groups on the tasks that every run scored, or gives None if there are none."""
+    before = old.by_seed()
+    after = new.by_seed()
     is_scored = ~np.isnan(np.concatenate([before, after])).any(axis=0)
     if not is_scored.any():
         return None
@@ -185,6 +212,32 @@ def _between(first: Sequence[Run], second: Sequence[Run]) -> Iterator[tuple[Row,
             row = {"Set": label, "Difference in points": NONE, "Difference in reward": NONE}
             name = "Difference in points" if in_points else "Difference in reward"
             yield row | difference.cells(name, in_points), difference
+
+
+def _crossings(runs: Sequence[Run]) -> Iterator[Row]:
+    """Yields each harness's mean scores, if these are the frozen arms of comparisons."""
+    crossed = [run.crossed for run in runs if contrasts(run.crossed)]
+    for harness, by_weights in crossed[0].items() if crossed else ():
+        row = {"Runs": str(PurePosixPath(runs[0].group).with_name(harness))}
+        for weights in by_weights:
+            known = [s for each in crossed for s in each[harness][weights] if s is not None]
+            row[f"With the weights of {weights}"] = _averaged(known, "{:.3f}")
+        yield row
+
+
+def _shares(runs: Sequence[Run]) -> Iterator[Row]:
+    """Yields a row for each figure of each pairing, if these are the frozen arms of comparisons."""
+    finished = [run for run in runs if run.crossed]
+    seeds = [run.seed for run in finished]
+    by_seed = [contrasts(run.crossed) for run in finished]
+    for pairing, figures in by_seed[0].items() if by_seed else ():
+        in_points = all(run.sets[0].is_accuracy for run in finished)
+        heading = "Gain in points" if in_points else "Gain"
+        for figure in figures:
+            before, after = zip(*(each[pairing][figure] for each in by_seed), strict=True)
+            if gain := difference_of(SeedTable(seeds, before), SeedTable(seeds, after)):
+                name = PurePosixPath(runs[0].group).with_name(pairing)
+                yield {"Runs": str(name), "Figure": figure} | gain.cells(heading, in_points)
 
 
 def _verdict(difference: Difference) -> str:

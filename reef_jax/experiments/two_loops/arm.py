@@ -44,6 +44,14 @@ class Arm:
         trained = self.trained["spent"]
         return {cost: searched.get(cost, 0) + trained.get(cost, 0) for cost in COSTS}
 
+    @property
+    def result(self) -> Release:
+        """The release that the arm ended with, whatever was promoted or rolled back since."""
+        if self.turns:
+            return self.history.find(self.turns[-1]["release"])
+        given = (each for each in self.history.all() if each.operation == "training")
+        return next(given, self.history.find("first"))
+
     @hosts.on_leader
     def read_journal(self) -> Json:
         return journal_totals(Journal(self.run))

@@ -1,4 +1,4 @@
-"""Runs the four arms on one engine, scores them on tasks that no loop sees, and reports."""
+"""Runs the arms on one engine, scores them on tasks that no loop sees, and reports."""
 
 import contextlib
 import functools
@@ -16,6 +16,7 @@ from reef_jax.experiments.two_loops import schedule
 from reef_jax.experiments.two_loops.arm import Arm
 from reef_jax.experiments.two_loops.budget import take_search_turn, take_training_turn
 from reef_jax.experiments.two_loops.scores import ArmScores
+from reef_jax.experiments.two_loops.shares import CROSSED_FILE, shares
 from reef_jax.loop.build import Built, build
 from reef_jax.loop.build_search import BuiltSearch, build_search, open_proposer
 from reef_jax.loop.run_log import RunLog
@@ -54,7 +55,7 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> Json:
         proposer = functools.cache(lambda: open_proposer(search.config, home, stack))
         arms = {}
         results = {}
-        for name in schedule.ARMS:
+        for name in schedule.arms_of(config.two_loops):
             arm = _open_arm(name, home, search, built, free, stack)
             phases = schedule.turns_of(name, config.two_loops)
             for loop, until, _ in phases[len(arm.turns) :]:
@@ -67,11 +68,15 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> Json:
             arms[name] = arm
             results[name] = {"arm": name} | scores.summary(arm, phases)
             write_json(arm.run.summary_file, results[name])
+        crossed = scores.crossed(arms)
+        write_json(home.path / CROSSED_FILE, {"scores": crossed})
+        *_, last = results.values()
         summary = {
             "budget": config.two_loops.budget,
-            **{key: results["both"][key] for key in ("eval_size", "eval_before", "eval_after")},
+            **{key: last[key] for key in ("eval_size", "eval_before", "eval_after")},
             "arms": results,
             "pairs": scores.between(arms),
+            "shares": shares(crossed),
         }
         write_json(home.summary_file, summary)
         _write_page(home)
@@ -128,8 +133,19 @@ def _open_arm(
         files = store_tree(run.files, built.recipe.rollouts.harness.files)
         arm.history.publish("creation", 0, arm.publisher.starting_weights(adapter), files=files)
         RunLog(config, run).rewind(0)  # An arm that takes no step still has its log.
+    if name == "prompt" and arm.history.newest() == arm.history.find("first"):
+        _publish_prompt(arm, config.two_loops.prompt)
     is_unfinished = len(arm.turns) < len(schedule.turns_of(name, config.two_loops))
     is_own = arm.history.newest().operation in ("creation", "training")
     if is_unfinished and not is_own and not config.search.recheck_every:
         raise UserError(f"The head of {run.path} was moved by hand, which voids the comparison.")
     return arm
+
+
+def _publish_prompt(arm: Arm, prompt: str) -> None:
+    """Releases the starting harness, with the prompt after any rules that it has."""
+    first = arm.history.newest()
+    tree = arm.tree(first)
+    rules = f"{tree.get('rules.md', '').strip()}\n\n{prompt}".strip()
+    files = store_tree(arm.run.files, {**tree, "rules.md": rules})
+    arm.history.publish("training", 0, first.weights, files=files)

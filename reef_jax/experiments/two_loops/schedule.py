@@ -13,6 +13,7 @@ Kind = Literal["harness", "weights"]
 
 ARMS: dict[str, tuple[Kind, ...]] = {  # The turns of one round.
     "frozen": (),
+    "prompt": (),
     "harness": ("harness",),
     "weights": ("weights",),
     "both": ("harness", "weights"),
@@ -25,6 +26,14 @@ class Phase(NamedTuple):
     loop: Kind
     until: int  # Rollouts since the arm began, so one turn's excess comes out of the next.
     ends_round: bool
+
+
+def arms_of(settings: ConfigDict) -> list[str]:
+    """Lists the arms that the config asks for, in the order in which they run."""
+    wanted = {"frozen", *settings.arms}
+    if settings.prompt.strip():
+        wanted.add("prompt")
+    return [name for name in ARMS if name in wanted]
 
 
 def turns_of(arm: str, settings: ConfigDict) -> list[Phase]:
@@ -74,12 +83,14 @@ def check(config: ConfigDict) -> None:
     checked_recipe(search_config(config))
     if config.data.eval_size < 2:
         raise UserError("two_loops compares its arms on sealed tasks. Raise data.eval_size.")
-    needed = 2 * settings.rounds * rollouts_for_step(config, is_first=True)
-    if settings.budget < needed:
-        raise UserError(
-            f"two_loops.budget={settings.budget} leaves `both` no room for an update in each of "
-            f"{settings.rounds} round(s). Raise it to {needed}, or lower rollout.prompts."
-        )
+    training = [arm for arm in arms_of(settings) if "weights" in ARMS[arm]]
+    for arm in reversed(training):  # `both` needs the most, so it is named first.
+        needed = len(ARMS[arm]) * settings.rounds * rollouts_for_step(config, is_first=True)
+        if settings.budget < needed:
+            raise UserError(
+                f"two_loops.budget={settings.budget} leaves `{arm}` no room for an update in each "
+                f"of {settings.rounds} round(s). Raise it to {needed}, or lower rollout.prompts."
+            )
 
 
 def rollouts_for_step(config: ConfigDict, *, is_first: bool) -> int:

@@ -2,8 +2,10 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from reef_jax.checkpoints.audit import audit
 from reef_jax.core import hosts
@@ -11,7 +13,8 @@ from reef_jax.core.endpoint import Json
 from reef_jax.core.records import Task
 from reef_jax.core.releases import Release, content_id
 from reef_jax.experiments.two_loops.arm import Arm
-from reef_jax.experiments.two_loops.schedule import Phase
+from reef_jax.experiments.two_loops.schedule import ARMS, Kind, Phase
+from reef_jax.experiments.two_loops.shares import START, Crossed
 from reef_jax.loop.build_search import BuiltSearch
 from reef_jax.loop.run_log import RunLog
 from reef_jax.recipes import shipped_keys
@@ -25,6 +28,16 @@ from reef_jax.store.run_directory import RunDirectory
 logger = logging.getLogger(__name__)
 
 
+class Version(NamedTuple):
+    """A release, with the arm that stores its weights and its harness."""
+
+    arm: Arm
+    release: Release
+
+    def __str__(self) -> str:
+        return f"{self.arm.run.path.name} {self.release.id}"
+
+
 @dataclass(frozen=True)
 class ArmScores:
     """The held-out episodes of all arms. They are stored by content, so equal releases tie."""
@@ -36,20 +49,20 @@ class ArmScores:
     def summary(self, arm: Arm, phases: Sequence[Phase]) -> Json:
         """Returns the arm's `summary.json`. It also stores the episodes behind it."""
         first = arm.history.find("first")
-        last = arm.history.find(arm.turns[-1]["release"]) if phases else first
+        last = arm.result
         changes = {}
         for family in self.families:
-            sides = [self._side(arm, release, family) for release in (first, last)]
+            sides = [self._side(family, Version(arm, release)) for release in (first, last)]
             name = f"evaluations/{family}.json"
             version = self.search.env.eval_version
             write_json(arm.run.path / name, {"sides": sides, "reward_version": version})
-            changes[family] = compare_sides(self.search.config, *sides) | {"eval_file": name}
+            own = {"eval_file": name, "curve": self._curve(arm, phases, family)}
+            changes[family] = compare_sides(self.search.config, *sides) | own
         return {
             "steps": arm.step,
             "spent": arm.spent,
             **changes["sealed"],
             "other": changes.get("other"),
-            "curve": self._curve(arm, first, phases),
             "quoted_tasks": quoted_tasks(arm.tree(last), self.families),
             "release": last.id,
             "pending": last.pending,
@@ -69,35 +82,73 @@ class ArmScores:
             pairs[f"{other} - {one}"] = {name: change[f"eval_{name}"] for name in names}
         return pairs
 
-    def _curve(self, arm: Arm, first: Release, phases: Sequence[Phase]) -> list[Json]:
-        """Returns the costs and the sealed score at the start and after each round. Plots them."""
+    def crossed(self, arms: Mapping[str, Arm]) -> Crossed:
+        """Scores the starting harness and each that was found, with each set of weights."""
+
+        def made_by(loop: Kind) -> dict[str, Version]:
+            names = (name for name in arms if name == START or loop in ARMS[name])
+            return {name: Version(arms[name], arms[name].result) for name in names}
+
+        def task_scores(weights: Version, harness: Version) -> list[float | None]:
+            side = self._side("sealed", weights, harness)
+            scores = evaluate_side(self.search.config, side).task_scores()
+            return [None if math.isnan(score) else score for score in scores]
+
+        return {
+            row: {name: task_scores(own, harness) for name, own in made_by("weights").items()}
+            for row, harness in made_by("harness").items()
+        }
+
+    def _curve(self, arm: Arm, phases: Sequence[Phase], family: str) -> list[Json]:
+        """Returns the costs and the score at the start and after each round. Plots them."""
         config = self.search.config
+        first = arm.history.find("first")
         start = {"step": 0, "release": first.id, "spent": dict.fromkeys(arm.spent, 0)}
         ends = [turn for turn, phase in zip(arm.turns, phases, strict=True) if phase.ends_round]
+        prefix = "eval" if family == "sealed" else f"eval/{family}"
         log = RunLog(config, arm.run)
         curve = []
-        for turn in (start, *ends):
-            side = self._side(arm, arm.history.find(turn["release"]), "sealed")
+        for turn in (start, *(ends or [start | {"release": arm.result.id}])):
+            side = self._side(family, Version(arm, arm.history.find(turn["release"])))
             score = evaluate_side(config, side).report()
             names = [name for name in ("accuracy", "reward") if score.get(name) is not None]
-            log.plot(turn["step"], {f"eval/{name}": score[name] for name in names})
+            log.plot(turn["step"], {f"{prefix}/{name}": score[name] for name in names})
             curve.append({**turn["spent"], **score})
         return curve
 
-    def _side(self, arm: Arm, release: Release, family: str) -> list[Json]:
-        """Returns a release's episodes on a family of tasks, and runs them if none are stored."""
+    def _side(self, family: str, weights: Version, harness: Version | None = None) -> list[Json]:
+        """Returns the episodes of these weights under that harness, which by default is their own.
+
+        It runs them only if none are stored.
+        """
         config = self.search.config
         env = self.search.env
-        content = content_id(release.weights, release.files)[:16]
+        harness = harness or weights
+        content = content_id(weights.release.weights, harness.release.files)[:16]
         path = self.home.path / f"scores/{family}-{content}.json"
-        if not exists(path) and config.eval.before_from and release.operation == "creation":
-            other_run = RunDirectory.existing(config.eval.before_from)
-            name = f"frozen/evaluations/{family}.json"
-            write_json(path, other_run.first_evaluation_for(self.home, shipped_keys(), name))
+        # An arm that takes no turn has the same releases whatever the seed.
+        is_unseeded = weights.release.operation == "creation" or not weights.arm.turns
+        if config.eval.before_from and harness is weights and is_unseeded and not exists(path):
+            write_json(path, self._borrowed(family, weights))
         if not is_current(self.home, path, env.eval_version):
             tasks = self.families[family]
-            logger.info("Scoring release %s on %d %s tasks.", release.id, len(tasks), family)
-            trials = Trials(config, arm.endpoint(release), env)
-            episodes = hosts.on_leader(run_sealed)(trials, [arm.tree(release)], tasks)
+            logger.info(
+                "Scoring the weights of %s under the harness of %s, on %d %s tasks.",
+                weights,
+                harness,
+                len(tasks),
+                family,
+            )
+            trials = Trials(config, weights.arm.endpoint(weights.release), env)
+            tree = harness.arm.tree(harness.release)
+            episodes = hosts.on_leader(run_sealed)(trials, [tree], tasks)
             write_json(path, store_pictures(self.home.path, episodes))
         return read_json(path)["sides"][0]
+
+    def _borrowed(self, family: str, version: Version) -> Json:
+        """Reads the episodes of the starting release, or the prompt's, from `eval.before_from`."""
+        other = RunDirectory.existing(self.search.config.eval.before_from)
+        is_first = version.release.operation == "creation"
+        name = f"{START if is_first else 'prompt'}/evaluations/{family}.json"
+        stored = other.first_evaluation_for(self.home, shipped_keys(), name)
+        return stored | {"sides": [stored["sides"][0 if is_first else -1]]}
