@@ -17,7 +17,7 @@ GPU_JAX ?= 0.11.2
 GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 
-.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-olmo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-even bench-peers bench-uneven bench-episodes bench-serve install
+.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-olmo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-peers bench-uneven bench-episodes bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -204,20 +204,17 @@ bench-serve: install  ## The server's tokens a second, for one client and for 16
 	$(BIN)/reef-jax bench --config=benchmark_serve --clients=16 --tasks="$(GSM8K)/train.jsonl"
 
 COMPARE = $(BIN)/python third_party/compare.py --tasks="$(GSM8K)/train.jsonl" --reference_python=$(REFERENCE)/bin/python
-ROUNDS ?= 1
-bench: bench-counts bench-uneven bench-even  ## The table of docs/performance.md.
+ROUNDS ?= 3
+bench: bench-counts bench-peers bench-uneven  ## The tables of docs/performance.md.
 
 bench-counts: $(VENV)/.dev  ## Compiles, padding and cache memory, which do not depend on the machine.
 	$(BIN)/pytest tests/bench/test_speed_counts.py -rP --show-capture=stdout
 
-bench-even: install $(REFERENCE)/.installed  ## Replies of one length, beside TRL.
-	$(COMPARE) --rounds=$(ROUNDS) --only reef_jax TRL "TRL, stock"
-
-bench-peers: install $(REFERENCE)/.installed $(TUNIX)/.installed $(LLAMA_CPP)/bin/llama-batched-bench  ## Beside Tunix, transformers and llama.cpp.
-	$(COMPARE) --rounds=$(ROUNDS) --skip TRL "TRL, stock" --tunix_python=$(TUNIX)/bin/python \
+bench-peers: install $(REFERENCE)/.installed $(TUNIX)/.installed $(LLAMA_CPP)/bin/llama-batched-bench  ## Replies of one length, beside TRL, Tunix, transformers and llama.cpp.
+	$(COMPARE) --rounds=$(ROUNDS) --steps=2 --tunix_python=$(TUNIX)/bin/python \
 		--llama_cpp=$(LLAMA_CPP)/bin/llama-batched-bench
 
-bench-uneven: install $(REFERENCE)/.installed  ## Log-normal lengths, beside TRL.
+bench-uneven: install $(REFERENCE)/.installed  ## Log-normal lengths, in step and ahead of the update, beside TRL.
 	$(COMPARE) --uneven --rounds=$(ROUNDS) --steps=2
 
 COMMA := ,
