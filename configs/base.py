@@ -283,6 +283,7 @@ def _add_online_learning(config: ConfigDict) -> None:
     )
     homework.in_file = False  # Put the problem in a file, for the agent's tools to read.
     homework.max_replies = 8  # In a session. The student still reacts to the last.
+    homework.parallel = 1  # Sessions at a time. Their first replies all come from one release.
     homework.student_url = ""  # An OpenAI-compatible server. Empty takes the scripted student.
     homework.student_model = ""  # The name to ask the student's server for.
     homework.student_key_variable = ""  # The environment variable that holds that server's key.

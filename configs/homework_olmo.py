@@ -10,10 +10,12 @@ from reef_jax.configs import homework_cpu
 
 def get_config() -> ConfigDict:
     config = homework_cpu.get_config()
-    config.steps = 36  # As many as reef's plot shows. Raise it to 72 to go on.
     config.model.name = "allenai/OLMo-2-0425-1B-Instruct"
     # Asked for the steps, this model runs out of tokens, and never writes a reply to reward.
     config.homework.opening = "Hey, here is my homework. Can you solve it? Keep it short."
     config.sampling.max_new_tokens = 256
-    config.server.context = 1536
+    config.homework.parallel = 4  # As many as an update takes. Four cost little more than one.
+    config.server.slots = 32
+    config.server.context = 1024
+    config.sampling.cache_tokens = 8192
     return config

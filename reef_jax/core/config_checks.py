@@ -90,6 +90,7 @@ POSITIVE = (
     "judge.timeout",
     "gate.alpha",
     "homework.max_replies",
+    "homework.parallel",
     "endpoint.attempts",
     "agent.max_steps",
     "agent.timeout",

@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import reef_jax
 from reef_jax.agent.tool_agent import ToolAgent
 from reef_jax.core.http_endpoint import HttpEndpoint
-from reef_jax.experiments.homework import student
+from reef_jax.experiments.homework import results, student
 from reef_jax.experiments.homework.experiment import load_problems
 from reef_jax.store.run_directory import RunDirectory
 from support import served, tiny
@@ -23,6 +23,15 @@ def test_the_reference_problems_are_reefs(data_dir):
     config.data.train = str(data_dir / "gsm8k" / "train.jsonl")
     with pytest.raises(reef_jax.UserError, match="test split"):
         load_problems(config)
+
+
+def test_a_gate_may_not_hold_the_problems_that_are_graded(folder, tmp_path):
+    rows = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(8)]
+    own = {"data.train": tiny.write_lines(tmp_path / "tasks.jsonl", rows), "data.train_size": 0}
+    own |= {"homework.problems": "in_order", "steps": 8, "gate.policy": "mean", "data.eval_size": 2}
+    config = served.config_for(folder, own | {"model.lora_rank": 2}, "homework_cpu")
+    with pytest.raises(reef_jax.UserError, match="2 of the gate's tasks"):
+        reef_jax.run(config, tmp_path / "run")
 
 
 @pytest.mark.parametrize(
@@ -124,3 +133,50 @@ def test_with_tools_the_problem_is_read_from_a_file_and_each_call_is_a_turn(tmp_
     assert (summary["judged_turns"], summary["empty_rate"]) == (2, 1)
     shown = judge.calls[0][2]["messages"][1]["content"]
     assert f'from="tool">\n{load_problems(config)[0].question}' in shown
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("reply", "replies"), [(NATURAL, 1), (f"1. {NATURAL}", 2)])
+def test_sessions_side_by_side_get_a_rewrite_only_after_a_complaint(tmp_path, reply, replies):
+    overrides = {
+        "steps": 3,
+        "data.train": "word_problems_easy",
+        "homework.problems": "in_order",
+        "homework.parallel": 2,
+        "homework.max_replies": 2,
+        "online.batch_size": 8,
+        "model.lora_rank": 2,
+        "sampling.max_new_tokens": 4,
+        "server.context": 2048,
+        "judge.mode": "votes",
+        "judge.votes": 1,
+    }
+    model = served.write_reciter(tmp_path / "model", [reply.encode()])
+    with served.provider(lambda body: completion(r"\boxed{1}")) as judge:
+        config = served.config_for(model, overrides | {"judge.url": judge.url}, "homework_cpu")
+        summary = reef_jax.run(config, tmp_path / "run")
+    sessions = results.stored_sessions(RunDirectory(tmp_path / "run"))
+    assert [session["gold"] for session in sessions] == [
+        t.answer for t in load_problems(config)[:3]
+    ]
+    assert [len(session["turns"]) for session in sessions] == [replies] * 3
+    assert summary["judged_turns"] == len(judge.calls) == 3 * replies
+
+
+def test_runs_are_compared_with_the_frozen_ones_on_the_second_half_of_what_all_have_done():
+    def run(seed, is_frozen, replies):
+        turn = {"turns": [{"finish_reason": "answer", "tokens": 9}]}
+        sessions = [results.describe(reply, "20") | turn for reply in replies]
+        return results.HomeworkRun(seed, is_frozen, sessions)
+
+    passing = "First 2 + 3 makes five, and then 5 times 4 gives 20 in all."
+    groups = {
+        "learning": [run(0, False, ["no"] + [passing] * 4), run(1, False, ["no"] * 3 + [passing])],
+        "frozen": [run(seed, True, [passing] * 2 + ["20"] * 2) for seed in (0, 1)],
+    }
+    table = results.comparison(groups)
+    learning, lead, frozen = table.rows
+    assert table.title == "Sessions 2 to 3, by seed"
+    assert learning[:3] == ["learning", "1 / None", "1.00 / 0.50"]
+    assert frozen[:3] == ["frozen", "None / None", "0.00 / 0.00"]
+    assert [cell.split()[0] for cell in lead[2:5]] == ["+75.0", "+75.0", "-25.0"]

@@ -4,12 +4,14 @@ A session is saved after each reply. A restart sends the next message again, whi
 for a retry, so no reply is judged twice.
 """
 
+import asyncio
 import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -31,17 +33,17 @@ from reef_jax.core.progress import MAIN, Bar
 from reef_jax.core.records import Message, Stream, Task
 from reef_jax.core.releases import DEFAULT_SCENARIO
 from reef_jax.experiments.homework import results
-from reef_jax.experiments.homework.results import draw_picture
-from reef_jax.experiments.homework.student import END, OPENING_WITH_FILE, Student
+from reef_jax.experiments.homework.student import END, OPENING_WITH_FILE, Student, is_approval
 from reef_jax.loop.serve import running_server
 from reef_jax.recipes import checked_recipe
+from reef_jax.recipes.checks import NO_GATE
 from reef_jax.serving.server import configured_tokens
 from reef_jax.store.files import read_json, write_json, write_text
 from reef_jax.store.metrics import Board
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.tasks.rewards import load_reward
 from reef_jax.tasks.sources import read_tasks
-from reef_jax.tasks.splits import fingerprint, source_of
+from reef_jax.tasks.splits import fingerprint, load_held_out, source_of
 
 GSM8K_TEST_SIZE = 1319
 # fmt: off
@@ -70,6 +72,17 @@ def load_problems(config: ConfigDict) -> list[Task]:
         raise UserError(f"steps={config.steps} counts sessions, and must be 1 to {len(tasks)}.")
     load_reward("math").check_golds(tasks)
     return tasks
+
+
+def _check_gate_is_held_out(config: ConfigDict, problems: Sequence[Task]) -> None:
+    if config.gate.policy in NO_GATE:
+        return
+    questions = {task.question for task in problems}
+    if shared := sum(task.question in questions for task in load_held_out(config.data)):
+        raise UserError(
+            f"{shared} of the gate's tasks are also the sessions' problems, so it would choose the "
+            "weights by what they are graded on. Give data.eval other tasks."
+        )
 
 
 POLL_SECONDS = 0.1
@@ -106,6 +119,29 @@ class Observer:
 
 
 @dataclass(frozen=True)
+class Session:
+    """One problem's conversation, with the record of it that is stored after each reply."""
+
+    number: int
+    task: Task
+    opening: str
+    path: Path
+    record: Json
+
+    @property
+    def turns(self) -> list[Json]:
+        return self.record["turns"]
+
+    @property
+    def workspace(self) -> Path:
+        return self.path.with_suffix("")
+
+    @property
+    def has_student_left(self) -> bool:
+        return any(turn["reaction"] == END for turn in self.turns)
+
+
+@dataclass(frozen=True)
 class Tutoring:
     """The sessions between our agent and the student."""
 
@@ -115,51 +151,77 @@ class Tutoring:
     student: Student
     observer: Observer
 
-    def session(self, number: int, task: Task) -> Json:
-        """Runs or resumes one session, and returns its record."""
-        config = self.config
-        path = results.session_file(self.run, number)
-        session: Json = read_json(path) if path.exists() else {"gold": task.answer, "turns": []}
-        if session.get("is_over"):
-            return session
-        turns = session["turns"]
-        workspace = path.with_suffix("")
-        opening = f"{config.homework.opening}\n\n{task.question}"
-        if config.homework.in_file:
-            name = f"homework/{number}.txt"
-            opening = OPENING_WITH_FILE.format(file=name)
-            if not turns:
-                write_text(workspace / name, f"{task.question}\n")
-        while len(turns) < config.homework.max_replies and END not in _reactions(turns):
+    def hold(self, problems: Mapping[int, Task]) -> list[Json]:
+        """Runs or resumes these sessions side by side, and returns their records."""
+        sessions = [self._open(number, task) for number, task in problems.items()]
+        running = [session for session in sessions if not session.record.get("is_over")]
+        while waiting := list(filter(self._needs_reply, running)):
             self.observer.wait_for_learner()
-            seed = (config.seed, Stream.HOMEWORK, number, len(turns))
-            turn = _reply(self.agent, _transcript(opening, turns), workspace, seed)
-            seen = _seen_by_student(opening, [*turns, turn])
-            turn["reaction"], turn["scripted"] = self.student.react(seen, task.answer, seed)
-            turns.append(turn)
-            write_json(path, session)
-        if END not in _reactions(turns):  # The server must hear the last one, but need not answer.
-            one_token = dataclasses.replace(self.agent.sampling, max_new_tokens=1, min_new_tokens=0)
-            brief = dataclasses.replace(self.agent, sampling=one_token, max_steps=1)
-            _reply(brief, _transcript(opening, turns), workspace, (0,))
+            self._take_turns(waiting)
+        for session in running:
+            if not session.has_student_left:
+                self._send_last_reaction(session)
         self.observer.wait_for_learner()
-        for turn in turns:
+        for session in running:
+            self._close(session)
+        return [session.record for session in sessions]
+
+    def _open(self, number: int, task: Task) -> Session:
+        path = results.session_file(self.run, number)
+        record = read_json(path) if path.exists() else {"gold": task.answer, "turns": []}
+        if not self.config.homework.in_file:
+            opening = f"{self.config.homework.opening}\n\n{task.question}"
+            return Session(number, task, opening, path, record)
+        name = f"homework/{number}.txt"
+        session = Session(number, task, OPENING_WITH_FILE.format(file=name), path, record)
+        if not session.turns:
+            write_text(session.workspace / name, f"{task.question}\n")
+        return session
+
+    def _needs_reply(self, session: Session) -> bool:
+        turns = session.turns
+        if session.has_student_left or len(turns) >= self.config.homework.max_replies:
+            return False
+        # Without tools, the reply to an approval could do nothing, and nothing would follow it.
+        is_approved = bool(turns) and turns[-1]["scripted"] and is_approval(turns[-1]["reaction"])
+        return bool(self.config.agent.tools) or not is_approved
+
+    def _take_turns(self, sessions: Sequence[Session]) -> None:
+        """Gets the next reply of each session, and the student's reaction to it."""
+        seeds = [(self.config.seed, Stream.HOMEWORK, s.number, len(s.turns)) for s in sessions]
+
+        async def replies() -> list[Json]:
+            return await asyncio.gather(*map(_reply, repeat(self.agent), sessions, seeds))
+
+        for session, seed, turn in zip(sessions, seeds, wait_for(replies()), strict=True):
+            seen = _seen_by_student(session.opening, [*session.turns, turn])
+            turn["reaction"], turn["scripted"] = self.student.react(seen, session.task.answer, seed)
+            session.turns.append(turn)
+            write_json(session.path, session.record)
+
+    def _send_last_reaction(self, session: Session) -> None:
+        """Asks for a reply of one token, since the server judges a turn by what follows it."""
+        one_token = dataclasses.replace(self.agent.sampling, max_new_tokens=1, min_new_tokens=0)
+        brief = dataclasses.replace(self.agent, sampling=one_token, max_steps=1)
+        wait_for(_reply(brief, session, (0,)))
+
+    def _close(self, session: Session) -> None:
+        for turn in session.turns:
             statuses = list(map(self.observer.explain, turn["receipts"]))
             last = statuses[-1] if statuses else {}
             turn["reward"] = last.get("reward")
             turn["judge"] = last.get("judge")
             turn["judged"] = sum(status.get("reward") is not None for status in statuses)
-        session |= results.describe(turns[0]["text"], task.answer) | {"is_over": True}
-        write_json(path, session)
-        return session
+        grades = results.describe(session.turns[0]["text"], session.task.answer)
+        session.record.update(grades, is_over=True)
+        write_json(session.path, session.record)
 
 
-def _reply(
-    agent: ToolAgent, messages: list[Message], workspace: Path, seed: tuple[int, ...]
-) -> Json:
+async def _reply(agent: ToolAgent, session: Session, seed: tuple[int, ...]) -> Json:
     """Gets one visible reply, with the tool calls before it. Each model call is judged."""
     number = int(np.random.SeedSequence(seed).generate_state(1)[0])
-    episode = wait_for(agent.run(messages, Situation(workspace, number)))
+    messages = _transcript(session.opening, session.turns)
+    episode = await agent.run(messages, Situation(session.workspace, number))
     if not all(reply.receipt for reply in episode.replies):
         raise RunError("The server could not record a turn. Its log says why.")
     return {
@@ -170,10 +232,6 @@ def _reply(
         "receipts": [reply.receipt for reply in episode.replies],
         "release": episode.replies[-1].release if episode.replies else None,
     }
-
-
-def _reactions(turns: list[Json]) -> list[str]:
-    return [turn["reaction"] for turn in turns]
 
 
 def _transcript(opening: str, turns: list[Json]) -> list[Message]:
@@ -207,6 +265,7 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     if config.homework.in_file and "read_file" not in config.agent.tools:
         raise UserError("homework.in_file needs read_file in agent.tools.")
     problems = load_problems(config)
+    _check_gate_is_held_out(config, problems[: config.steps])
     student = _student(config)
     harness = checked_harness(config)
     with running_server(config, directory, {"data.train": fingerprint(problems)}) as url:
@@ -226,19 +285,16 @@ def _tutor(
     token = next(iter(configured_tokens()), "")
     with contextlib.closing(Observer(url, token)) as observer:
         board = Board(directory.tensorboard / "sessions", resume_after=0)
-        sessions = []
+        sessions: list[Json] = []
         agent = ToolAgent.from_config(config, HttpEndpoint(url, key=token, timeout=None), harness)
         tutoring = Tutoring(config, directory, agent, student, observer)
         with Bar("Homework", config.steps, "session", kind=MAIN) as bar:
-            for number in range(config.steps):
-                sessions.append(tutoring.session(number, problems[number]))
-                curves = results.curves(sessions)
-                board.draw(
-                    number, {f"homework/{name}": curve[-1] for name, curve in curves.items()}
-                )
-                board.show_text(number, "homework/session", results.transcript(sessions[-1]))
-                bar.advance({name: curves[name][-1] for name in ("list_rate", "style_pass_rate")})
-        picture = draw_picture([directory])
+            for start in range(0, config.steps, config.homework.parallel):
+                numbers = range(start, min(start + config.homework.parallel, config.steps))
+                for session in tutoring.hold({number: problems[number] for number in numbers}):
+                    sessions.append(session)
+                    bar.advance(_show(board, sessions))
+        picture = results.draw_picture(results.read_groups([directory]))
         (directory.path / "homework.png").write_bytes(picture)
         board.show_picture(config.steps - 1, "homework/curves", picture)
         history = directory.releases()
@@ -246,6 +302,15 @@ def _tutor(
         moved = audit(directory.weights, history.find("first"), head)
         summary = results.summarise(sessions, config) | {"updates": head.step, "release": head.id}
         write_json(directory.summary_file, summary | moved.summary())
+
+
+def _show(board: Board, sessions: Sequence[Json]) -> dict[str, float]:
+    """Draws the newest session in TensorBoard, and returns the rates that the bar shows."""
+    number = len(sessions) - 1
+    rates = {name: curve[-1] for name, curve in results.curves(sessions).items()}
+    board.draw(number, {f"homework/{name}": rate for name, rate in rates.items()})
+    board.show_text(number, "homework/session", results.transcript(sessions[-1]))
+    return {name: rates[name] for name in ("list_rate", "style_pass_rate")}
 
 
 def _student(config: ConfigDict) -> Student:

@@ -1,13 +1,17 @@
 """The homework experiment's curves, summary and picture. Only first replies are graded.
 
 python -m reef_jax.experiments.homework.results OUT.png RUN...
+
+That draws the runs, and prints their figures beside those of the frozen runs among them.
 """
 
 import io
+import re
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -17,12 +21,13 @@ from reef_jax.core.config import differences, load_config
 from reef_jax.core.endpoint import Json
 from reef_jax.core.records import Task
 from reef_jax.experiments.homework.student import (
-    PLEASED,
     WINDOW,
     adaptation_session,
     grade,
+    is_approval,
     rolling_rate,
 )
+from reef_jax.experiments.report.tables import SeedTable, Table, difference_of
 from reef_jax.recipes import stored_changes
 from reef_jax.store.files import read_json
 from reef_jax.store.run_directory import RunDirectory
@@ -97,7 +102,7 @@ def summarise(sessions: Sequence[Json], config: ConfigDict) -> Json:
     judged = [turn for turn in turns if turn["reward"] is not None]
     # Only a scripted reaction has a known meaning. A neutral verdict counts as a miss.
     agreed = [
-        turn["reward"] == (1 if turn["reaction"].startswith(PLEASED[0]) else -1)
+        turn["reward"] == (1 if is_approval(turn["reaction"]) else -1)
         for turn in judged
         if turn["scripted"]
     ]
@@ -130,33 +135,89 @@ def substitutions(config: ConfigDict) -> list[str]:
     return ["our own agent and prompts", *named]
 
 
+class HomeworkRun(NamedTuple):
+    """One run's sessions."""
+
+    seed: int
+    is_frozen: bool
+    sessions: Sequence[Json]
+
+
+def read_groups(runs: Sequence[RunDirectory]) -> dict[str, list[HomeworkRun]]:
+    """Groups the runs by their folders' names, less the seed that a sweep puts at the end."""
+    groups = defaultdict(list)
+    for run in runs:
+        if sessions := stored_sessions(run):
+            read = HomeworkRun(run.config().seed, stored_changes(run) == "nothing", sessions)
+            groups[re.sub(r"-seed\d+$", "", run.path.name)].append(read)
+    return dict(groups)
+
+
+COMPARED = {
+    "pass_rate": "Pass rate",
+    "style_pass_rate": "Style pass rate",
+    "accuracy": "Accuracy",
+    "gold_present_rate": "Right number anywhere",
+}
+
+
+def comparison(groups: Mapping[str, Sequence[HomeworkRun]]) -> Table:
+    """Tabulates each group over the second half of the sessions that all runs have finished.
+
+    A learning group has a second row, for its lead over the frozen runs on the same problems.
+    """
+    runs = [run for own in groups.values() for run in own]
+    end = min(len(run.sessions) for run in runs)
+    start = end // 2
+    frozen = [run for run in runs if run.is_frozen]
+
+    def scores(own: Sequence[HomeworkRun], name: str) -> SeedTable:
+        rows = [_columns(run.sessions[start:end])[name] for run in own]
+        return SeedTable([run.seed for run in own], rows)
+
+    def by_seed(own: Sequence[HomeworkRun], name: str, form: str) -> str:
+        return " / ".join(form.format(np.mean(row)) for row in scores(own, name).rows)
+
+    rows = []
+    for group, own in groups.items():
+        adapted = [adaptation_session([s["pass"] for s in each.sessions[:end]]) for each in own]
+        rates = [by_seed(own, name, "{:.2f}") for name in COMPARED]
+        tokens = by_seed(own, "reply_tokens", "{:.0f}")
+        rows.append([group, " / ".join(map(str, adapted)), *rates, tokens])
+        if frozen and not own[0].is_frozen:
+            leads = (difference_of(scores(frozen, name), scores(own, name)) for name in COMPARED)
+            cells = [lead.text(in_points=True) if lead else "" for lead in leads]
+            rows.append(["Its lead over frozen, in points", "", *cells, ""])
+    columns = ["Runs", "Adaptation session", *COMPARED.values(), "Tokens in a reply"]
+    return Table(f"Sessions {start} to {end - 1}, by seed", columns, rows)
+
+
 PANELS = {
     "list_rate": "Has a list",
-    "bold_rate": "Has bold text",
     "style_pass_rate": "Passes on style (rules A and B)",
+    "accuracy": "Has the right answer",
     "pass_rate": "Passes, answer included",
 }
 
 
-def draw_picture(runs: Sequence[RunDirectory]) -> bytes:
-    """Plots the runs' curves, as a PNG."""
+def draw_picture(groups: Mapping[str, Sequence[HomeworkRun]]) -> bytes:
+    """Plots each group's mean curves, with a band from its lowest seed to its highest, as a PNG."""
     figure = Figure(figsize=(9, 5.5), layout="constrained")
     panels = dict(zip(PANELS, figure.subplots(2, 2, sharex=True, sharey=True).flat, strict=True))
-    for run in runs:
-        config = run.config()
-        sessions = stored_sessions(run)
-        is_frozen = stored_changes(run) == "nothing"
-        style: dict = {"color": "0.45", "linestyle": "--"} if is_frozen else {}
-        label = f"{'frozen' if is_frozen else 'learning'}, seed {config.seed}"
-        rates = curves(sessions)
+    for number, (group, own) in enumerate(groups.items()):
+        colour = "0.45" if own[0].is_frozen else f"C{number}"
+        end = min(len(run.sessions) for run in own)
+        by_seed = [curves(run.sessions[:end]) for run in own]
         for name, panel in panels.items():
-            [line] = panel.plot(rates[name], label=label, **style)
-        if (adapted := adaptation_session([session["pass"] for session in sessions])) is not None:
-            panels["pass_rate"].axvline(adapted, color=line.get_color(), linestyle=":")
+            rates = np.array([each[name] for each in by_seed])
+            panel.plot(rates.mean(axis=0), color=colour, label=group)
+            panel.fill_between(
+                range(end), rates.min(axis=0), rates.max(axis=0), color=colour, alpha=0.15, lw=0
+            )
     for name, panel in panels.items():
         panel.set(title=PANELS[name], ylim=(-0.03, 1.03))
         panel.grid(alpha=0.25)
-    panels["bold_rate"].legend(frameon=False)
+    panels["pass_rate"].legend(frameon=False)
     figure.supxlabel("Session")
     figure.supylabel(f"Share of the last {WINDOW} first replies")
     png = io.BytesIO()
@@ -165,4 +226,6 @@ def draw_picture(runs: Sequence[RunDirectory]) -> bytes:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_bytes(draw_picture(list(map(RunDirectory.existing, sys.argv[2:]))))
+    found = read_groups(list(map(RunDirectory.existing, sys.argv[2:])))
+    Path(sys.argv[1]).write_bytes(draw_picture(found))
+    print(comparison(found).markdown())

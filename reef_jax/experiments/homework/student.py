@@ -161,6 +161,11 @@ def scripted_reaction(messages: Sequence[Message], gold: str, random: np.random.
     return " ".join(str(random.choice(options)) for options in parts)
 
 
+def is_approval(scripted: str) -> bool:
+    """Whether a message that the script wrote accepts the reply."""
+    return scripted.startswith(PLEASED[0])
+
+
 @dataclass(frozen=True)
 class Student:
     """The simulated user: a model if there is one and it gives nothing away, or else a script."""

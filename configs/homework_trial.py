@@ -1,0 +1,38 @@
+"""Which one change lets the homework's student be pleased with no loss of accuracy?
+
+reef-jax run --config=homework_trial:teacher --workdir=runs/homework_trial
+
+The problems are from GSM8K's training split, so the choice is not made on the graded ones.
+"""
+
+from ml_collections import ConfigDict
+
+from reef_jax import UserError, load_config
+
+REWARDS_ALONE = {
+    "steps": 32,
+    "data.train_split": "train",
+    "homework.problems": "in_order",
+    "homework.max_replies": 1,
+    "judge.quote": False,
+    "openclaw.teacher_weight": 0.0,
+    "gate.policy": "always",
+}
+CHANGES = {
+    "rewards": {},
+    "rewrite": {"homework.max_replies": 2},
+    "teacher": {"judge.quote": True, "openclaw.teacher_weight": 1.0},
+    # An update is held back if it gets two more of 16 tasks wrong than the base does.
+    "gate": {
+        "gate.policy": "mean",
+        "gate.margin": -0.1,
+        "gate.baseline": "first",
+        "data.eval_size": 16,
+    },
+}
+
+
+def get_config(change: str = "rewards") -> ConfigDict:
+    if change not in CHANGES:
+        raise UserError(f"homework_trial:{change} is not one of {', '.join(CHANGES)}.")
+    return load_config("homework_olmo", REWARDS_ALONE | CHANGES[change])
