@@ -17,7 +17,7 @@ GPU_JAX ?= 0.11.2
 GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 
-.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-olmo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-peers bench-uneven bench-episodes bench-serve install
+.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-trials homework-olmo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-peers bench-uneven bench-episodes bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -158,10 +158,18 @@ homework: install  ## homework_cpu over three seeds, its frozen control, and the
 		--config.data.train="$(GSM8K)/test.jsonl"
 	$(BIN)/python -m reef_jax.experiments.homework.results docs/homework.png runs/homework/*
 
+TRIALS = $(SWEEP) --out=runs/homework_trials --seeds=0
+homework-trials: install  ## Ways for OLMo-2-1B to learn from the student, on other problems.
+	$(TRIALS) -- $(addprefix homework_trial:,rewards teacher light_teacher approvals rewrite gate) \
+		--config.data.train="$(GSM8K)/train.jsonl"
+	$(TRIALS) -- frozen_control:homework_trial --config.homework.parallel=32 \
+		--config.data.train="$(GSM8K)/train.jsonl"
+	$(BIN)/python -m reef_jax.experiments.homework.results runs/homework_trials.png runs/homework_trials/*
+
 homework-olmo: install  ## The same with OLMo-2-1B.
 	$(SWEEP) --out=runs/homework_olmo --seeds=0,1,2 -- homework_olmo \
 		--config.data.train="$(GSM8K)/test.jsonl"
-	$(SWEEP) --out=runs/homework_olmo --seeds=0,1,2 -- frozen_control:homework_olmo \
+	$(SWEEP) --out=runs/homework_olmo --seeds=0,1,2 -- frozen_control:homework_olmo --config.homework.parallel=24 \
 		--config.data.train="$(GSM8K)/test.jsonl"
 	$(BIN)/python -m reef_jax.experiments.homework.results runs/homework_olmo.png runs/homework_olmo/*
 
@@ -196,7 +204,7 @@ recipes: install  ## The other weight recipes, and discovery with its controls.
 	test -d runs/recipes/harness || $(BIN)/reef-jax export runs/harness/gepa-seed0 runs/recipes/harness
 	$(SWEEP) --out=runs/recipes -- distil --config.harness.folder=runs/recipes/harness
 
-must-win: $(VENV)/.dev  ## SAO's critic and TTT-Discover, on problems at which correct code must win.
+must-win: $(VENV)/.dev  ## SAO's critic, TTT-Discover, SDPO and ACE, on problems at which correct code must win.
 	$(BIN)/reef-jax sample Hello --config=ttt_discover  # This downloads the model, since the tests are offline.
 	$(BIN)/pytest -n 2 -m must_win -rP --show-capture=stdout
 

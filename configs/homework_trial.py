@@ -1,4 +1,4 @@
-"""Which one change lets the homework's student be pleased with no loss of accuracy?
+"""Which way of learning lets the homework's student be pleased with no loss of accuracy?
 
 reef-jax run --config=homework_trial:teacher --workdir=runs/homework_trial
 
@@ -16,12 +16,24 @@ REWARDS_ALONE = {
     "homework.max_replies": 1,
     "judge.quote": False,
     "openclaw.teacher_weight": 0.0,
+    "openclaw.rejected_weight": 1.0,
+    "optimizer.learning_rate": 4e-4,
     "gate.policy": "always",
 }
 CHANGES = {
     "rewards": {},
     "rewrite": {"homework.max_replies": 2},
     "teacher": {"judge.quote": True, "openclaw.teacher_weight": 1.0},
+    "light_teacher": {
+        "judge.quote": True,
+        "openclaw.teacher_weight": 0.3,
+        "optimizer.learning_rate": 2e-4,
+    },
+    "approvals": {
+        "judge.quote": True,
+        "openclaw.teacher_weight": 0.3,
+        "openclaw.rejected_weight": 0.0,
+    },
     # An update is held back if it gets two more of 16 tasks wrong than the base does.
     "gate": {
         "gate.policy": "mean",

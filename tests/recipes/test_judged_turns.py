@@ -71,6 +71,13 @@ def test_one_turn_alone_moves_its_replys_log_prob_by_the_rewards_sign(student, r
     assert reward * (student.logp(params) - student.logp(student.start)) > 0.01
 
 
+@pytest.mark.parametrize(("reward", "share"), [(1.0, 1.0), (-1.0, 0.25)])
+def test_the_weight_of_rejections_scales_their_gradient_and_no_other(student, reward, share):
+    _, [whole] = student.teach(reward, teacher_weight=0.0)
+    _, [scaled] = student.teach(reward, teacher_weight=0.0, rejected_weight=0.25)
+    assert scaled["grad_norm"] == pytest.approx(share * whole["grad_norm"], rel=1e-4)
+
+
 def test_at_the_starting_weights_an_anchor_has_no_gradient(student):
     _, [metrics] = student.teach(1.0, reward_weight=0.0)
     assert (metrics["grad_norm"], metrics["teacher/hinted"]) == (0, 0)

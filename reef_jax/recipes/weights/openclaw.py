@@ -195,13 +195,16 @@ class Teaching:
 
     def _sample(self, group: int, turn: Record) -> Sample:
         sampled = turn.content["training"]
+        reward = turn.notes["reward"]
+        if reward < 0:
+            reward *= self.settings.rejected_weight
         return Sample(
             group=group,
             prompt_ids=ModelInput.from_plain(sampled["prompt_ids"]),
             token_ids=tuple(sampled["token_ids"]),
             behaviour_logp=tuple(sampled["logprobs"]),
             temperature=sampled["temperature"] or 1.0,
-            advantage=self.settings.reward_weight * turn.notes["reward"],
+            advantage=self.settings.reward_weight * reward,
         )
 
     def _hinted_prompts(self, turn: Record) -> list[ModelInput]:
@@ -281,6 +284,8 @@ class OpenClaw(WeightRecipe):
 
     keys = {
         "openclaw.reward_weight": 1.0,  # A turn's advantage is this times its reward.
+        # A rejected turn's advantage is also multiplied by this. 0 learns from approvals alone.
+        "openclaw.rejected_weight": 1.0,
         "openclaw.teacher_weight": 1.0,  # 0 learns from the rewards alone.
         "openclaw.teaching": "topk",  # topk, or token to teach through the sampled token only.
         "openclaw.top_k": 4,  # Tokens at each position that topk teaches through.
