@@ -25,7 +25,7 @@ class TokenScores(NamedTuple):
 
 
 def shuffled(rewards: Sequence[float | None], random: np.random.Generator) -> list[float | None]:
-    """A group's rewards, permuted among its scored members, for a control."""
+    """The rewards, permuted among the places that have one, for a control."""
     permuted = iter(random.permutation([each for each in rewards if each is not None]).tolist())
     return [None if reward is None else next(permuted) for reward in rewards]
 

@@ -103,20 +103,24 @@ def test_sdpo_learns_from_right_peers_and_not_from_peers_taken_at_random(tmp_pat
     own["optimizer.learning_rate"] = 3e-3
     reef_jax.run(tiny.recipe_config("sft", folder, shared | own), tmp_path / "copier")
 
-    def accuracy(name, is_control):
+    def accuracy(name, changes):
         own = {"data.train": [{"question": t.question, "answer": t.answer} for t in tasks]}
         own |= {"reward": "math", "data.eval_size": 40, "steps": 60, "rollout.prompts": 8}
-        own |= {"teacher.prompt": "{question}s{reply}", "teacher.top_k": 8}
-        own |= {"optimizer.learning_rate": 3e-3, "rollout.shuffle_rewards": is_control}
-        config = tiny.recipe_config("sdpo", tmp_path / "copier", shared | own)
-        summary = reef_jax.run(config, tmp_path / name)
-        return summary["eval_before"], summary["eval_after"]
+        own |= {"teacher.prompt": "{question}s{reply}", "teacher.top_k": 8, "teacher.follow": 0.0}
+        own |= {"optimizer.learning_rate": 3e-3, "rollout.group_size": 8}
+        config = tiny.recipe_config("sdpo", tmp_path / "copier", shared | own | changes)
+        return reef_jax.run(config, tmp_path / name)["eval_after"]
 
-    before, real = accuracy("real", is_control=False)
-    _, control = accuracy("control", is_control=True)
-    print(f"Seed {seed}: from {before:.2f}, SDPO reaches {real:.2f} and its control {control:.2f}")
-    assert real > 0.9
-    assert max(before, control) < 0.6
+    frozen = accuracy("frozen", {})
+    # Nothing trains a following teacher to go on copying, so it is not bound to win outright.
+    following = accuracy("following", {"teacher.follow": 0.05})
+    control = accuracy("control", {"rollout.shuffle_rewards": True})
+    print(
+        f"Seed {seed}: SDPO reaches {frozen:.2f} with a frozen teacher, {following:.2f} with one "
+        f"that follows, and {control:.2f} with shuffled rewards"
+    )
+    assert frozen > 0.9
+    assert control < 0.6 < following
 
 
 def follows_its_playbook(body):

@@ -6,7 +6,7 @@ copy of the student shown a right reply from the same group (SDPO).
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -115,10 +115,9 @@ class Teach(WeightRecipe):
         metrics = describe(groups, time.perf_counter() - started)
         if rate:
             own = {name: old + rate * (weights[name] - old) for name, old in own.items()}
-        shuffler = np.random.default_rng([self.config.seed, Stream.REWARD_SHUFFLE, cursor])
         taught = []
-        for number, group in enumerate(groups):
-            taught += self._taught(number, group, self._right_ones(group, shuffler))
+        for number, right in enumerate(self._right_replies(groups, cursor)):
+            taught += self._taught(number, groups[number], right)
         teacher = self._other or self._models.scorer(weights | own)
         samples: list[Sample] = []
         gaps: list[np.ndarray] = []
@@ -131,17 +130,21 @@ class Teach(WeightRecipe):
         self._own = own
         return Batch(samples, groups, cursor + len(groups), metrics)
 
-    def _right_ones(self, group: Group, shuffler: np.random.Generator) -> list[Trajectory]:
-        """The group's right replies, whole ones first. The control takes as many at random."""
-        rewards = list(group.rewards)
+    def _right_replies(self, groups: Sequence[Group], cursor: int) -> Iterator[list[Trajectory]]:
+        """Each group's right replies, whole ones first. The control takes as many at random.
+
+        It shuffles over the whole batch. Within a group, a peer taken at random would still be
+        right more often than by chance, since only groups with a right reply are taught.
+        """
+        rewards = [reward for group in groups for reward in group.rewards]
         if self.config.rollout.shuffle_rewards:
+            shuffler = np.random.default_rng([self.config.seed, Stream.REWARD_SHUFFLE, cursor])
             rewards = shuffled(rewards, shuffler)
-        right = (
-            trajectory
-            for trajectory, reward in zip(group.trajectories, rewards, strict=True)
-            if reward is not None and reward >= self.config.eval.pass_reward
-        )
-        return sorted(right, key=lambda trajectory: trajectory.is_truncated)
+        least = self.config.eval.pass_reward
+        is_right = (reward is not None and reward >= least for reward in rewards)
+        for group in groups:
+            right = [each for each in group.trajectories if next(is_right)]
+            yield sorted(right, key=lambda each: each.is_truncated)
 
     def _taught(self, number: int, group: Group, right: Sequence[Trajectory]) -> list[Taught]:
         taught = []
