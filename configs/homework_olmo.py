@@ -1,4 +1,4 @@
-"""The homework experiment with OLMo-2-1B, which can get the answers, on a CPU with 12 GB.
+"""The homework experiment with OLMo-2-1B, which can get the answers, on a CPU with 16 GB.
 
 reef-jax run --config=homework_olmo --workdir=runs/homework_olmo
 """

@@ -20,7 +20,7 @@ REWARDS_ALONE = {
     "optimizer.learning_rate": 4e-4,
     "gate.policy": "always",
 }
-CHANGES = {
+CHANGES: dict[str, dict[str, object]] = {
     "rewards": {},
     "rewrite": {"homework.max_replies": 2},
     "teacher": {"judge.quote": True, "openclaw.teacher_weight": 1.0},

@@ -217,7 +217,7 @@ def draw_picture(groups: Mapping[str, Sequence[HomeworkRun]]) -> bytes:
     for name, panel in panels.items():
         panel.set(title=PANELS[name], ylim=(-0.03, 1.03))
         panel.grid(alpha=0.25)
-    panels["pass_rate"].legend(frameon=False)
+    panels["list_rate"].legend(frameon=False)
     figure.supxlabel("Session")
     figure.supylabel(f"Share of the last {WINDOW} first replies")
     png = io.BytesIO()
