@@ -24,7 +24,7 @@ from reef_jax.model.weights import is_transposed
 
 LAYERS = "model.layers."
 UNROLLED_SHARE = 0.25  # Of a device's memory, the most that the copy takes unless it is asked for.
-SMALLEST_CPU_COPY = 64 << 20  # In bytes. Smaller layers take longer to copy than the copy saves.
+SMALLEST_CPU_COPY = 64 << 20  # In bytes. A smaller model gains too little to repay the compile.
 
 
 @dataclass(frozen=True, eq=False)

@@ -180,6 +180,7 @@ def test_both_loops_and_an_environment_run_on_two_processes(folder, tmp_path):
         common |= {"proposer.url": proposer.url, "proposer.format": "json", "gate.policy": "always"}
         common |= {"env": "guess_number", "rollout.max_turns": 2, "eval.pass_reward": 2}
         common |= {"two_loops.budget": 24, "two_loops.rounds": 1, "two_loops.other": "", "steps": 9}
+        common["two_loops.prompt"] = "Guess."
         common["two_loops.harness_recipe"] = f"{EXAMPLES}/harness_recipe.py:RewriteRules"
         search = {"recipe": common["two_loops.harness_recipe"], "model.lora_rank": 0, "steps": 1}
         jobs = [
@@ -191,6 +192,7 @@ def test_both_loops_and_an_environment_run_on_two_processes(folder, tmp_path):
             assert_exits(both, 0, 600)
     summaries = [json.loads(Path(workdir, "summary.json").read_text()) for _, workdir in jobs]
     assert (summaries[0]["arms"]["both"]["verdict"], summaries[1]["verdict"]) == ("both", "harness")
+    assert summaries[0]["arms"]["prompt"]["verdict"] == "harness"
 
 
 def test_each_host_writes_a_share_of_a_release_and_reads_the_others_compiles(

@@ -49,7 +49,8 @@ class Arm:
         """The release that the arm ended with, whatever was promoted or rolled back since."""
         if self.turns:
             return self.history.find(self.turns[-1]["release"])
-        given = (each for each in self.history.all() if each.operation == "training")
+        releases = hosts.on_leader(self.history.all)()
+        given = (each for each in releases if each.operation == "training")
         return next(given, self.history.find("first"))
 
     @hosts.on_leader
