@@ -77,8 +77,8 @@ def project_few(
 ) -> Float[Array, "... outputs"]:
     """The product `x @ weight.T`, for the few rows of decoding.
 
-    The CPU backend repacks its right operand on every call, and reads the left one in place. With
-    the weight on the left, 4 to 16 rows are two to four times as fast. The barriers keep it there.
+    The CPU backend repacks its right operand on every call, and reads the left one in place. For
+    a few rows that repacking costs more than the arithmetic, so barriers keep the weight left.
     """
     columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
     product = jnp.matmul(weight, columns, precision=matmul_precision(x.dtype))
