@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from reef_jax.checkpoints.audit import audit
@@ -52,6 +53,9 @@ class ArmScores:
         last = arm.result
         changes = {}
         for family in self.families:
+            # An arm that takes no turn has the same result whatever the seed.
+            if self.search.config.eval.before_from and not phases:
+                self._borrow(family, Version(arm, last))
             sides = [self._side(family, Version(arm, release)) for release in (first, last)]
             name = f"evaluations/{family}.json"
             version = self.search.env.eval_version
@@ -94,8 +98,9 @@ class ArmScores:
             scores = evaluate_side(self.search.config, side).task_scores()
             return [None if math.isnan(score) else score for score in scores]
 
+        trained = made_by("weights")
         return {
-            row: {name: task_scores(own, harness) for name, own in made_by("weights").items()}
+            row: {name: task_scores(own, harness) for name, own in trained.items()}
             for row, harness in made_by("harness").items()
         }
 
@@ -124,12 +129,7 @@ class ArmScores:
         config = self.search.config
         env = self.search.env
         harness = harness or weights
-        content = content_id(weights.release.weights, harness.release.files)[:16]
-        path = self.home.path / f"scores/{family}-{content}.json"
-        # An arm that takes no turn has the same releases whatever the seed.
-        is_unseeded = weights.release.operation == "creation" or not weights.arm.turns
-        if config.eval.before_from and harness is weights and is_unseeded and not exists(path):
-            write_json(path, self._borrowed(family, weights))
+        path = self._path(family, weights.release, harness.release)
         if not is_current(self.home, path, env.eval_version):
             tasks = self.families[family]
             logger.info(
@@ -145,10 +145,18 @@ class ArmScores:
             write_json(path, store_pictures(self.home.path, episodes))
         return read_json(path)["sides"][0]
 
-    def _borrowed(self, family: str, version: Version) -> Json:
-        """Reads the episodes of the starting release, or the prompt's, from `eval.before_from`."""
+    def _borrow(self, family: str, version: Version) -> None:
+        """Stores the episodes that the same arm has in `eval.before_from`, unless it has some."""
+        release = version.release
+        path = self._path(family, release, release)
+        if exists(path):
+            return
         other = RunDirectory.existing(self.search.config.eval.before_from)
-        is_first = version.release.operation == "creation"
-        name = f"{START if is_first else 'prompt'}/evaluations/{family}.json"
+        name = f"{version.arm.run.path.name}/evaluations/{family}.json"
         stored = other.first_evaluation_for(self.home, shipped_keys(), name)
-        return stored | {"sides": [stored["sides"][0 if is_first else -1]]}
+        side = stored["sides"][0 if release.operation == "creation" else -1]
+        write_json(path, stored | {"sides": [side]})
+
+    def _path(self, family: str, weights: Release, harness: Release) -> Path:
+        content = content_id(weights.weights, harness.files)[:16]
+        return self.home.path / f"scores/{family}-{content}.json"
