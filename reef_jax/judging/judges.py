@@ -233,11 +233,11 @@ class WithQuotes:
 
 
 def _with_quote(verdict: Verdict, exchange: Exchange) -> Verdict:
-    quote = _shortened(images.text_of(exchange.next_state["content"], images.label))
-    if verdict.reward != -1 or len(quote) < SHORTEST_HINT:
+    if verdict.reward != -1:
         return verdict
-    hints = dict.fromkeys([*verdict.hints, quote])
-    return dataclasses.replace(verdict, hints=tuple(sorted(hints, key=len)))
+    quote = _shortened(images.text_of(exchange.next_state["content"], images.label))
+    votes = [(1, hint) for hint in (*verdict.hints, quote)]
+    return dataclasses.replace(verdict, hints=hint_candidates(votes, len(votes)))
 
 
 def _shortened(text: str) -> str:

@@ -124,7 +124,7 @@ def test_sdpo_learns_from_right_peers_and_not_from_peers_taken_at_random(tmp_pat
 
 
 def follows_its_playbook(body):
-    """Right on task n if its newest bullet about n mod 5 does not tell it to guess."""
+    """Right on task n if it has a bullet about n mod 5, and none of them says to guess."""
     number = searches.number_of(body)
     advice = re.findall(rf"Kind {number % 5}: (\w+)", searches.system_of(body))
     is_right = bool(advice) and "guess" not in advice

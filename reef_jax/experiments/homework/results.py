@@ -6,7 +6,6 @@ That draws the runs, and prints their figures beside those of the frozen runs am
 """
 
 import io
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -27,6 +26,7 @@ from reef_jax.experiments.homework.student import (
     is_approval,
     rolling_rate,
 )
+from reef_jax.experiments.report.runs import without_seed
 from reef_jax.experiments.report.tables import SeedTable, Table, difference_of
 from reef_jax.recipes import stored_changes
 from reef_jax.store.files import read_json
@@ -149,7 +149,7 @@ def read_groups(runs: Sequence[RunDirectory]) -> dict[str, list[HomeworkRun]]:
     for run in runs:
         if sessions := stored_sessions(run):
             read = HomeworkRun(run.config().seed, stored_changes(run) == "nothing", sessions)
-            groups[re.sub(r"-seed\d+$", "", run.path.name)].append(read)
+            groups[without_seed(run.path.name)].append(read)
     return dict(groups)
 
 

@@ -138,11 +138,16 @@ def read_runs(folders: Sequence[str | Path]) -> list[Run]:
     runs = []
     for path, run in tracked(distinct.items(), "Reading and auditing", "run"):
         read = _read(run, path.relative_to(root).as_posix())
-        label = re.sub(r"-seed\d+$", "", path.name)
+        label = without_seed(path.name)
         key = (label, read.trial, read.is_control)
         groups.setdefault(key, read.name if label in groups.values() else label)
         runs.append(replace(read, group=groups[key]))
     return runs
+
+
+def without_seed(folder_name: str) -> str:
+    """The name of a run's folder, less the seed that a sweep puts at its end."""
+    return re.sub(r"-seed\d+$", "", folder_name)
 
 
 def grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
