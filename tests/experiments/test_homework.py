@@ -5,9 +5,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import reef_jax
-from reef_jax.agent.tool_agent import ToolAgent
 from reef_jax.core.http_endpoint import HttpEndpoint
-from reef_jax.experiments.homework import results, student
+from reef_jax.experiments.homework import experiment, results, student
 from reef_jax.experiments.homework.experiment import load_problems
 from reef_jax.store.run_directory import RunDirectory
 from support import served, tiny
@@ -81,15 +80,15 @@ def test_the_experiment_runs_through_the_server_and_resumes(cli, folder, tmp_pat
         "judge.mode": "votes",
         "judge.votes": 1,
     }
-    chat, calls = ToolAgent.run, []
+    wait_for, calls = experiment.wait_for, []
 
-    async def interrupted(*arguments, **options):
-        calls.append(await chat(*arguments, **options))
+    def interrupted(replies):
+        calls.append(wait_for(replies))
         if len(calls) == 4:  # The second reaction has been heard, but its session is not closed.
             raise KeyboardInterrupt
         return calls[-1]
 
-    monkeypatch.setattr(ToolAgent, "run", interrupted)
+    monkeypatch.setattr(experiment, "wait_for", interrupted)
     # This judge is pleased by anything, so rewards that came from the pass rule would show.
     with served.provider(lambda body: completion(r"\boxed{1}")) as judge:
         config = served.config_for(folder, overrides | {"judge.url": judge.url}, "homework_cpu")

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
@@ -158,9 +158,8 @@ class Tutoring:
         while waiting := list(filter(self._needs_reply, running)):
             self.observer.wait_for_learner()
             self._take_turns(waiting)
-        for session in running:
-            if not session.has_student_left:
-                self._send_last_reaction(session)
+        if self.config.recipe != "none":  # Or nothing would be judged.
+            self._send_last_reactions([each for each in running if not each.has_student_left])
         self.observer.wait_for_learner()
         for session in running:
             self._close(session)
@@ -189,21 +188,18 @@ class Tutoring:
     def _take_turns(self, sessions: Sequence[Session]) -> None:
         """Gets the next reply of each session, and the student's reaction to it."""
         seeds = [(self.config.seed, Stream.HOMEWORK, s.number, len(s.turns)) for s in sessions]
-
-        async def replies() -> list[Json]:
-            return await asyncio.gather(*map(_reply, repeat(self.agent), sessions, seeds))
-
-        for session, seed, turn in zip(sessions, seeds, wait_for(replies()), strict=True):
+        turns = wait_for(_replies(self.agent, sessions, seeds))
+        for session, seed, turn in zip(sessions, seeds, turns, strict=True):
             seen = _seen_by_student(session.opening, [*session.turns, turn])
             turn["reaction"], turn["scripted"] = self.student.react(seen, session.task.answer, seed)
             session.turns.append(turn)
             write_json(session.path, session.record)
 
-    def _send_last_reaction(self, session: Session) -> None:
-        """Asks for a reply of one token, since the server judges a turn by what follows it."""
+    def _send_last_reactions(self, sessions: Sequence[Session]) -> None:
+        """Asks for replies of one token, since the server judges a turn by what follows it."""
         one_token = dataclasses.replace(self.agent.sampling, max_new_tokens=1, min_new_tokens=0)
         brief = dataclasses.replace(self.agent, sampling=one_token, max_steps=1)
-        wait_for(_reply(brief, session, (0,)))
+        wait_for(_replies(brief, sessions, repeat((0,))))
 
     def _close(self, session: Session) -> None:
         for turn in session.turns:
@@ -215,6 +211,12 @@ class Tutoring:
         grades = results.describe(session.turns[0]["text"], session.task.answer)
         session.record.update(grades, is_over=True)
         write_json(session.path, session.record)
+
+
+async def _replies(
+    agent: ToolAgent, sessions: Sequence[Session], seeds: Iterable[tuple[int, ...]]
+) -> list[Json]:
+    return await asyncio.gather(*map(_reply, repeat(agent), sessions, seeds))
 
 
 async def _reply(agent: ToolAgent, session: Session, seed: tuple[int, ...]) -> Json:
