@@ -162,12 +162,31 @@ def test_sessions_side_by_side_get_a_rewrite_only_after_a_complaint(tmp_path, re
     assert summary["judged_turns"] == len(judge.calls) == 3 * replies
 
 
-def test_runs_are_compared_with_the_frozen_ones_on_the_second_half_of_what_all_have_done():
-    def run(seed, is_frozen, replies):
-        turn = {"turns": [{"finish_reason": "answer", "tokens": 9}]}
-        sessions = [results.describe(reply, "20") | turn for reply in replies]
-        return results.HomeworkRun(seed, is_frozen, sessions)
+def run(seed, is_frozen, replies, gold="20"):
+    stored = {"gold": gold, "turns": [{"finish_reason": "answer", "tokens": 9}]}
+    sessions = [results.describe(reply, gold) | stored for reply in replies]
+    return results.HomeworkRun(seed, is_frozen, sessions)
 
+
+def test_runs_on_different_problems_are_not_compared():
+    groups = {"learning": [run(0, False, ["20"] * 2)], "frozen": [run(0, True, ["20"] * 2, "21")]}
+    with pytest.raises(reef_jax.UserError, match="different problems"):
+        results.comparison(groups)
+
+
+def test_runs_with_different_settings_are_not_taken_for_seeds(folder, tmp_path):
+    runs = []
+    for seed, rate in enumerate((1e-4, 1e-4, 2e-4)):
+        overrides = {"seed": seed, "steps": seed + 1, "optimizer.learning_rate": rate}
+        runs.append(RunDirectory(tmp_path / f"homework-seed{seed}"))
+        runs[-1].path.mkdir()
+        runs[-1].record(served.config_for(folder, overrides, "homework_cpu"), {})
+    results.read_groups(runs[:2])
+    with pytest.raises(reef_jax.UserError, match=r"differ in optimizer\.learning_rate\."):
+        results.read_groups(runs)
+
+
+def test_runs_are_compared_with_the_frozen_ones_on_the_second_half_of_what_all_have_done():
     passing = "First 2 + 3 makes five, and then 5 times 4 gives 20 in all."
     groups = {
         "learning": [run(0, False, ["no"] + [passing] * 4), run(1, False, ["no"] * 3 + [passing])],
@@ -178,4 +197,4 @@ def test_runs_are_compared_with_the_frozen_ones_on_the_second_half_of_what_all_h
     assert table.title == "Sessions 2 to 3, by seed"
     assert learning[:3] == ["learning", "1 / None", "1.00 / 0.50"]
     assert frozen[:3] == ["frozen", "None / None", "0.00 / 0.00"]
-    assert [cell.split()[0] for cell in lead[2:5]] == ["+75.0", "+75.0", "-25.0"]
+    assert [cell.split()[0] for cell in lead[2:6]] == ["+75.0", "+75.0", "+75.0", "-25.0"]

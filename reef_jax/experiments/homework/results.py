@@ -18,6 +18,7 @@ from ml_collections import ConfigDict
 
 from reef_jax.core.config import differences, load_config
 from reef_jax.core.endpoint import Json
+from reef_jax.core.errors import UserError
 from reef_jax.core.records import Task
 from reef_jax.experiments.homework.student import (
     WINDOW,
@@ -144,17 +145,29 @@ class HomeworkRun(NamedTuple):
 
 
 def read_groups(runs: Sequence[RunDirectory]) -> dict[str, list[HomeworkRun]]:
-    """Groups the runs by their folders' names, less the seed that a sweep puts at the end."""
+    """Groups the runs by their folders' names, less the seed that a sweep puts at the end.
+
+    The runs of a group must have one config, apart from their seeds and their lengths.
+    """
     groups = defaultdict(list)
+    firsts: dict[str, RunDirectory] = {}
     for run in runs:
+        name = without_seed(run.path.name)
+        first = firsts.setdefault(name, run)
+        if keys := differences(first.config(), run.config()).keys() - {"seed", "steps"}:
+            raise UserError(
+                f"{first.path} and {run.path} are named as seeds of one experiment, but differ in "
+                f"{', '.join(sorted(keys))}. Rename one of them."
+            )
         if sessions := stored_sessions(run):
             read = HomeworkRun(run.config().seed, stored_changes(run) == "nothing", sessions)
-            groups[without_seed(run.path.name)].append(read)
+            groups[name].append(read)
     return dict(groups)
 
 
 COMPARED = {
     "pass_rate": "Pass rate",
+    "lenient_pass_rate": "Lenient pass rate",
     "style_pass_rate": "Style pass rate",
     "accuracy": "Accuracy",
     "gold_present_rate": "Right number anywhere",
@@ -169,6 +182,8 @@ def comparison(groups: Mapping[str, Sequence[HomeworkRun]]) -> Table:
     runs = [run for own in groups.values() for run in own]
     end = min(len(run.sessions) for run in runs)
     start = end // 2
+    if len({tuple(session["gold"] for session in run.sessions[:end]) for run in runs}) > 1:
+        raise UserError("These runs had different problems, so they cannot be compared.")
     frozen = [run for run in runs if run.is_frozen]
 
     def scores(own: Sequence[HomeworkRun], name: str) -> SeedTable:
@@ -194,16 +209,21 @@ def comparison(groups: Mapping[str, Sequence[HomeworkRun]]) -> Table:
 
 PANELS = {
     "list_rate": "Has a list",
+    "bold_rate": "Has bold text",
     "style_pass_rate": "Passes on style (rules A and B)",
     "accuracy": "Has the right answer",
     "pass_rate": "Passes, answer included",
+    "reply_tokens": "Tokens in a reply",
 }
 
 
 def draw_picture(groups: Mapping[str, Sequence[HomeworkRun]]) -> bytes:
-    """Plots each group's mean curves, with a band from its lowest seed to its highest, as a PNG."""
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
-    panels = dict(zip(PANELS, figure.subplots(2, 2, sharex=True, sharey=True).flat, strict=True))
+    """Plots each group's mean curves, with a band from its lowest seed to its highest, as a PNG.
+
+    A triangle marks each run's adaptation session.
+    """
+    figure = Figure(figsize=(11, 5.5), layout="constrained")
+    panels = dict(zip(PANELS, figure.subplots(2, 3, sharex=True).flat, strict=True))
     for number, (group, own) in enumerate(groups.items()):
         colour = "0.45" if own[0].is_frozen else f"C{number}"
         end = min(len(run.sessions) for run in own)
@@ -214,12 +234,15 @@ def draw_picture(groups: Mapping[str, Sequence[HomeworkRun]]) -> bytes:
             panel.fill_between(
                 range(end), rates.min(axis=0), rates.max(axis=0), color=colour, alpha=0.15, lw=0
             )
+        adapted = [adaptation_session([s["pass"] for s in run.sessions]) for run in own]
+        marks = [session for session in adapted if session is not None]
+        panels["pass_rate"].plot(marks, [0.97 - 0.06 * number] * len(marks), "v", color=colour)
     for name, panel in panels.items():
-        panel.set(title=PANELS[name], ylim=(-0.03, 1.03))
+        panel.set(title=PANELS[name], ylim=(0, None) if name == "reply_tokens" else (-0.03, 1.03))
         panel.grid(alpha=0.25)
     panels["list_rate"].legend(frameon=False)
     figure.supxlabel("Session")
-    figure.supylabel(f"Share of the last {WINDOW} first replies")
+    figure.supylabel(f"Mean over the last {WINDOW} first replies")
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=100)
     return png.getvalue()
