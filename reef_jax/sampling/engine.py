@@ -26,6 +26,7 @@ from typing import Any
 import jax
 
 from reef_jax.core import hosts, preemption
+from reef_jax.core.cpu_heap import cpu_heap
 from reef_jax.core.endpoint import Json, fail, settle
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.records import Completion, Request
@@ -254,9 +255,9 @@ class Engine:
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a function between two rounds."""
         if self._cluster or not self._thread:  # No round runs while the hosts are in step.
-            return jax.block_until_ready(function(*arguments))
+            return _completed(function(*arguments))
         future: Future[Any] = Future()
-        self._calls.put(lambda: settle(future, lambda: jax.block_until_ready(function(*arguments))))
+        self._calls.put(lambda: settle(future, lambda: _completed(function(*arguments))))
         self._has_work.set()
         return future.result()
 
@@ -338,3 +339,10 @@ class Engine:
 def _batch_order(job: Generation) -> tuple[int, Sequence[int]]:
     """Puts prompts that begin alike side by side, so that they share pages."""
     return job.priority, job.reply.request.prompt_ids
+
+
+def _completed(result: Any) -> Any:
+    """Waits for a call's arrays. Its caller gets them too late to give back surplus memory."""
+    if arrays := [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]:
+        cpu_heap.release_surplus(during=arrays[0])
+    return jax.block_until_ready(result)

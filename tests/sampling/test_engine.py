@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reef_jax import RunError
+from reef_jax.core.cpu_heap import cpu_heap
 from reef_jax.sampling.engine import Engine
 from reef_jax.sampling.held_weights import HeldWeights
 from support import tiny
@@ -30,6 +31,18 @@ def assert_drawn_from_its_weights(model, job):
     reply, prompt = job.future.result(0), job.reply.request.prompt_ids
     expected = tiny.plain_logprobs(model.policy, job.held.weights, prompt, reply.token_ids)
     np.testing.assert_allclose(reply.logprobs, expected, atol=5e-5)
+
+
+def test_a_call_gives_back_surplus_memory_before_it_is_waited_for(opened, releases, monkeypatch):
+    threads = []
+    monkeypatch.setattr(
+        cpu_heap, "release_surplus", lambda during: threads.append(threading.current_thread().name)
+    )
+    with started(conversations_for(opened[0]), releases[0]) as engine:
+        threads.clear()
+        assert engine.call(lambda: ("no array", jax.numpy.ones(2)))[1].sum() == 2
+        assert engine.call(lambda: "no array") == "no array"
+    assert threads == ["device"]
 
 
 def test_the_engine_draws_what_the_batch_sampler_draws(opened, releases):
