@@ -117,6 +117,7 @@ class Packing:
     max_row_tokens: int  # The most in one tree of several samples.
     ample_row_tokens: int = 0  # Enough to keep a device busy.
     attention: str = "xla"  # Splash needs no span, and cuDNN needs counts of sequences too.
+    tolerated_tokens: int = TOLERATED_TOKENS  # The padding that is worth a compile saved.
 
 
 class RowShape(NamedTuple):
@@ -259,25 +260,35 @@ def _fitted_shape(trees: list[Tree], length: int, longest: int, packing: Packing
 
 def _plain_shape(trees: list[Tree], packing: Packing) -> RowShape:
     """A shape that depends on this batch alone. It is rounded coarsely, to keep compiles few."""
+    shortest = bucket(packing.min_row_tokens, per_doubling=4)
+    has_no_groups = all(len(tree.leaves) == 1 for tree in trees)
+
+    def shape_for(tokens: int) -> RowShape:
+        length = shortest
+        if tokens > shortest:
+            length = bucket(tokens, per_doubling=2 if tokens < SHORT_ROW else 4)
+        is_whole = length <= SHORT_ROW and has_no_groups
+        return roomiest_shape(length, length if is_whole else _longest_sample(trees), packing)
+
+    largest = _largest_tree(trees, packing)
     even_share = -(-sum(tree.tokens for tree in trees) // packing.rows)
-    wanted = max(_largest_tree(trees, packing), min(packing.ample_row_tokens, even_share))
-    length = bucket(packing.min_row_tokens, per_doubling=4)
-    if wanted > length:
-        length = bucket(wanted, per_doubling=2 if wanted < SHORT_ROW else 4)
-    is_whole = length <= SHORT_ROW and all(len(tree.leaves) == 1 for tree in trees)
-    return roomiest_shape(length, length if is_whole else _longest_sample(trees), packing)
+    ample = shape_for(max(largest, min(packing.ample_row_tokens, even_share)))
+    # Trees of just over half a row would leave the rest of each row empty.
+    snug = shape_for(largest)
+    return min(ample, snug, key=lambda shape: _cost(trees, shape, packing))
+
+
+def _cost(trees: list[Tree], shape: RowShape, packing: Packing) -> float:
+    """The time that the trees take in rows of this shape, counted in tokens."""
+    microbatches = -(-len(_rows(trees, shape, packing)) // packing.rows)
+    tokens = shape.length * (1 + shape.span / SPAN_THAT_DOUBLES_COST)
+    if shape.sequences:  # cuDNN's arithmetic does not depend on the shape.
+        tokens = shape.length + shape.copied_tokens / COPIES_THAT_COST_A_TOKEN
+    return microbatches * (tokens + packing.ample_row_tokens / 4)
 
 
 def _fit(trees: list[Tree], packing: Packing, shapes: list[RowShape]) -> RowShape:
     """The cheapest shape, with a preference for those that need no compile."""
-
-    def cost(shape: RowShape) -> float:
-        microbatches = -(-len(_rows(trees, shape, packing)) // packing.rows)
-        tokens = shape.length * (1 + shape.span / SPAN_THAT_DOUBLES_COST)
-        if shape.sequences:  # cuDNN's arithmetic does not depend on the shape.
-            tokens = shape.length + shape.copied_tokens / COPIES_THAT_COST_A_TOKEN
-        return microbatches * (tokens + packing.ample_row_tokens / 4)
-
     longest = _longest_sample(trees)
     most = max(_largest_tree(trees, packing), packing.ample_row_tokens)
     lengths = [bucket(longest, smallest=packing.min_row_tokens, per_doubling=4)]
@@ -287,9 +298,9 @@ def _fit(trees: list[Tree], packing: Packing, shapes: list[RowShape]) -> RowShap
     # A run may have been resumed with another attention than that of its shapes.
     is_counted = packing.attention == "cudnn"
     known = [s for s in shapes if s.span >= longest and bool(s.sequences) == is_counted]
-    costs = {shape: cost(shape) for shape in (*fresh, *known)}
+    costs = {shape: _cost(trees, shape, packing) for shape in (*fresh, *known)}
     best = min(fresh, key=costs.__getitem__)
-    if near := [s for s in known if costs[s] <= TOLERANCE * costs[best] + TOLERATED_TOKENS]:
+    if near := [s for s in known if costs[s] <= TOLERANCE * costs[best] + packing.tolerated_tokens]:
         return min(near, key=costs.__getitem__)
     shapes.append(best)
     return best

@@ -15,6 +15,7 @@ from reef_jax.core.errors import LogpGapError, RunError, UserError
 from reef_jax.core.records import Metrics, Sample
 from reef_jax.core.releases import SCORE_HEAD
 from reef_jax.learning.batches import (
+    TOLERATED_TOKENS,
     Microbatch,
     Packing,
     RowShape,
@@ -36,7 +37,7 @@ from reef_jax.learning.losses import (
 from reef_jax.learning.optimizers import make_optimizer, updates_applied
 from reef_jax.learning.step import TrainState, TrainStep
 from reef_jax.model.compiling import forward_options, gradient_options
-from reef_jax.model.policy import Policy, Weights, in_compute_type
+from reef_jax.model.policy import Policy, Weights, costs_of, in_compute_type
 from reef_jax.model.sharding import Issue, issue_here, shards
 
 PER_TOKEN_METRICS = ("entropy", "kl", "clip_fraction", "logp_gap/mean", "logp_gap/ratio")
@@ -44,6 +45,7 @@ PER_TOKEN_METRICS = ("entropy", "kl", "clip_fraction", "logp_gap/mean", "logp_ga
 ROUNDING_GAP = {"float32": 0.005, "bfloat16": 0.15}
 # The mean of a few tokens varies more, so this many tokens with no gap are counted in as well.
 GRACE_TOKENS = 64
+TOLERATED_WORK_ON_A_CPU = 4 * 10**11  # Padding tokens times parameters: some ten seconds' work.
 REPLAYED = "is replayed"  # Among a sample's arrays. No parameter of a loss can have this name.
 
 
@@ -63,8 +65,12 @@ def packing_for(train: ConfigDict, policy: Policy) -> Packing:
     if window and policy.settings.attention == "splash":
         # Splash counts a window in places of the row, which a sibling's reply would take up.
         most = min(most, window)
-    ample = min(512 if policy.settings.platform == "cpu" else 4096, train.max_row_tokens)
-    return Packing(rows, train.min_row_tokens, most, ample, policy.settings.attention)
+    is_cpu = policy.settings.platform == "cpu"
+    ample = min(512 if is_cpu else 4096, train.max_row_tokens)
+    tolerated = TOLERATED_TOKENS
+    if is_cpu:  # Padding costs more in a larger model, and a compile hardly does.
+        tolerated = min(tolerated, TOLERATED_WORK_ON_A_CPU // costs_of(policy).layers)
+    return Packing(rows, train.min_row_tokens, most, ample, policy.settings.attention, tolerated)
 
 
 @dataclass(frozen=True)

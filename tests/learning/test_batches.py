@@ -160,6 +160,19 @@ def test_groups_are_split_to_fill_more_shards_than_there_are_groups():
     assert real_tokens([batch], samples) == 32 * (32 + 8 * 120)
 
 
+def test_samples_of_just_over_half_a_row_get_shorter_rows():
+    def lengths(reply, tolerated=0, shapes=None):
+        samples = [tiny.sample(group, 100, reply, 1.0) for group in range(4)]
+        packing = Packing(1, 256, 16_384, 512, tolerated_tokens=tolerated)
+        batches = pack(samples, packing, "seq_mean", norm=1, shapes=shapes)
+        return [batch.tokens.shape[1] for batch in batches]
+
+    assert lengths(150) == [512] * 2
+    assert lengths(210) == [384] * 4
+    assert lengths(210, 300, [RowShape(512, 512)]) == [320] * 4
+    assert lengths(210, 1024, [RowShape(512, 512)]) == [512] * 4
+
+
 def test_a_shape_is_used_again_until_it_is_too_short_or_far_too_costly():
     shapes = []
     for length, count in ((100, 1), (90, 1), (110, 1), (300, 2), (280, 2), (4000, 3), (100, 3)):
