@@ -1,4 +1,5 @@
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -86,6 +87,8 @@ def test_the_experiment_runs_through_the_server_and_resumes(cli, folder, tmp_pat
         calls.append(wait_for(replies))
         if len(calls) == 4:  # The second reaction has been heard, but its session is not closed.
             raise KeyboardInterrupt
+        if len(calls) == 11:  # The second update is done, and no checkpoint is due.
+            signal.raise_signal(signal.SIGTERM)
         return calls[-1]
 
     monkeypatch.setattr(experiment, "wait_for", interrupted)
@@ -94,6 +97,8 @@ def test_the_experiment_runs_through_the_server_and_resumes(cli, folder, tmp_pat
         config = served.config_for(folder, overrides | {"judge.url": judge.url}, "homework_cpu")
         command = ["run", *tiny.flags(config), f"--workdir={tmp_path}"]
         assert cli(*command).code == 130
+        assert cli(*command).code == 143
+        assert (tmp_path / "checkpoints" / "default" / "2").exists()
         done = cli(*command)
     assert done.code == 0, done.err
     assert "list_rate" in done.out

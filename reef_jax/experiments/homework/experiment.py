@@ -24,7 +24,7 @@ from reef_jax.agent.episodes import Situation
 from reef_jax.agent.harness import Harness
 from reef_jax.agent.tool_agent import ToolAgent
 from reef_jax.checkpoints.audit import audit
-from reef_jax.core import hosts
+from reef_jax.core import hosts, preemption
 from reef_jax.core.concurrency import wait_for
 from reef_jax.core.endpoint import Json
 from reef_jax.core.errors import RunError, UserError
@@ -101,6 +101,7 @@ class Observer:
     def wait_for_learner(self) -> None:
         """Waits until it is idle, so that the machine's speed does not decide who answers."""
         while True:
+            preemption.check()
             status = self._get("/reef/status")
             if status["error"]:
                 raise RunError(status["error"])
@@ -272,7 +273,8 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     harness = checked_harness(config)
     with running_server(config, directory, {"data.train": fingerprint(problems)}) as url:
         if hosts.is_leader():
-            _tutor(config, directory, url, harness, problems, student)
+            with preemption.listening():  # So that the server closes, and saves its optimiser.
+                _tutor(config, directory, url, harness, problems, student)
     return read_json(directory.summary_file)
 
 
@@ -290,12 +292,15 @@ def _tutor(
         sessions: list[Json] = []
         agent = ToolAgent.from_config(config, HttpEndpoint(url, key=token, timeout=None), harness)
         tutoring = Tutoring(config, directory, agent, student, observer)
-        with Bar("Homework", config.steps, "session", kind=MAIN) as bar:
+        done = len(results.stored_sessions(directory))
+        with Bar("Homework", config.steps, "session", kind=MAIN, done=done) as bar:
             for start in range(0, config.steps, config.homework.parallel):
                 numbers = range(start, min(start + config.homework.parallel, config.steps))
                 for session in tutoring.hold({number: problems[number] for number in numbers}):
                     sessions.append(session)
-                    bar.advance(_show(board, sessions))
+                    rates = _show(board, sessions)
+                    if len(sessions) > done:
+                        bar.advance(rates)
         picture = results.draw_picture(results.read_groups([directory]))
         (directory.path / "homework.png").write_bytes(picture)
         board.show_picture(config.steps - 1, "homework/curves", picture)
