@@ -71,10 +71,13 @@ def test_one_turn_alone_moves_its_replys_log_prob_by_the_rewards_sign(student, r
     assert reward * (student.logp(params) - student.logp(student.start)) > 0.01
 
 
-@pytest.mark.parametrize(("reward", "share"), [(1.0, 1.0), (-1.0, 0.25)])
-def test_the_weight_of_rejections_scales_their_gradient_and_no_other(student, reward, share):
+@pytest.mark.parametrize(("reward", "share"), [(1.0, 0.5), (-1.0, 0.25)])
+def test_approvals_and_rejections_each_have_a_weight_that_scales_their_gradient(
+    student, reward, share
+):
     _, [whole] = student.teach(reward, teacher_weight=0.0)
-    _, [scaled] = student.teach(reward, teacher_weight=0.0, rejected_weight=0.25)
+    weights = {"approved_weight": 0.5, "rejected_weight": 0.25}
+    _, [scaled] = student.teach(reward, teacher_weight=0.0, **weights)
     assert scaled["grad_norm"] == pytest.approx(share * whole["grad_norm"], rel=1e-4)
 
 

@@ -196,8 +196,7 @@ class Teaching:
     def _sample(self, group: int, turn: Record) -> Sample:
         sampled = turn.content["training"]
         reward = turn.notes["reward"]
-        if reward < 0:
-            reward *= self.settings.rejected_weight
+        reward *= self.settings.rejected_weight if reward < 0 else self.settings.approved_weight
         return Sample(
             group=group,
             prompt_ids=ModelInput.from_plain(sampled["prompt_ids"]),
@@ -284,8 +283,9 @@ class OpenClaw(WeightRecipe):
 
     keys = {
         "openclaw.reward_weight": 1.0,  # A turn's advantage is this times its reward.
-        # A rejected turn's advantage is also multiplied by this. 0 learns from approvals alone.
-        "openclaw.rejected_weight": 1.0,
+        # An approved turn's advantage is also multiplied by this. 0 learns from rejections alone.
+        "openclaw.approved_weight": 1.0,
+        "openclaw.rejected_weight": 1.0,  # The same for a rejected turn.
         "openclaw.teacher_weight": 1.0,  # 0 learns from the rewards alone.
         "openclaw.teaching": "topk",  # topk, or token to teach through the sampled token only.
         "openclaw.top_k": 4,  # Tokens at each position that topk teaches through.
