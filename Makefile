@@ -17,7 +17,7 @@ GPU_JAX ?= 0.11.2
 GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 
-.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-trials homework-olmo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-peers bench-uneven bench-episodes bench-serve install
+.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-trials homework-olmo homework-rewards harness two-loops two-loops-svamp circles scaling bench bench-counts bench-peers bench-uneven bench-episodes bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -160,18 +160,24 @@ homework: install  ## homework_cpu over three seeds, its frozen control, and the
 
 TRIALS = $(SWEEP) --out=runs/homework_trials --seeds=0
 homework-trials: install  ## Ways for OLMo-2-1B to learn from the student, on other problems.
-	$(TRIALS) -- $(addprefix homework_trial:,rewards teacher light_teacher approvals rewrite gate) \
+	$(TRIALS) -- $(addprefix homework_trial:,rewards anchor teacher light_teacher approvals rejections no_momentum rewrite gate) \
 		--config.data.train="$(GSM8K)/train.jsonl"
 	$(TRIALS) -- frozen_control:homework_trial --config.homework.parallel=32 \
 		--config.data.train="$(GSM8K)/train.jsonl"
 	$(BIN)/python -m reef_jax.experiments.homework.results runs/homework_trials.png runs/homework_trials/*
 
-homework-olmo: install  ## The same with OLMo-2-1B.
-	$(SWEEP) --out=runs/homework_olmo --seeds=0,1,2 -- homework_olmo \
-		--config.data.train="$(GSM8K)/test.jsonl"
-	$(SWEEP) --out=runs/homework_olmo --seeds=0,1,2 -- frozen_control:homework_olmo --config.homework.parallel=24 \
-		--config.data.train="$(GSM8K)/test.jsonl"
-	$(BIN)/python -m reef_jax.experiments.homework.results runs/homework_olmo.png runs/homework_olmo/*
+GRADED = --config.homework.problems=reference --config.data.train="$(GSM8K)/test.jsonl"
+OLMO = $(SWEEP) --out=runs/homework_olmo
+homework-olmo: SEEDS = 0,1,2
+homework-olmo: install  ## OLMo-2-1B's 72 sessions, its frozen control, and a setting that loses the style.
+	$(OLMO) --seeds=$(SEEDS) -- homework_olmo $(GRADED)
+	$(OLMO) --seeds=$(SEEDS) -- frozen_control:homework_olmo --config.homework.parallel=72 $(GRADED)
+	$(OLMO) --seeds=0 -- homework_trial:approvals --config.steps=72 $(GRADED)
+	$(BIN)/python -m reef_jax.experiments.homework.results docs/homework-olmo.png runs/homework_olmo/*
+
+homework-rewards: install  ## The first 36 of those sessions, learning from both verdicts.
+	$(SWEEP) --out=runs/homework_rewards --seeds=0,1,2 -- homework_trial:rewards frozen_control:homework_trial \
+		--config.steps=36 $(GRADED)
 
 harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours, and their table.
 	$(SWEEP) --out=runs/harness --seeds=0,1,2 -- gepa

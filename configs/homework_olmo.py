@@ -1,4 +1,4 @@
-"""The homework experiment with OLMo-2-1B, which can get the answers, on a CPU with 16 GB.
+"""The homework experiment with OLMo-2-1B, which can get the answers, on a CPU with 18 GB.
 
 reef-jax run --config=homework_olmo --workdir=runs/homework_olmo
 """
@@ -14,6 +14,10 @@ def get_config() -> ConfigDict:
     # Asked for the steps, this model runs out of tokens, and never writes a reply to reward.
     config.homework.opening = "Hey, here is my homework. Can you solve it? Keep it short."
     config.sampling.max_new_tokens = 256
+    # These are `homework_trial:no_momentum`'s, which were chosen on other problems.
+    config.openclaw.approved_weight = 0.0
+    config.optimizer.b1 = 0.0
+    config.optimizer.learning_rate = 2e-4
     config.homework.parallel = 4  # As many as an update takes. Four cost little more than one.
     config.server.slots = 32
     config.server.context = 1024

@@ -16,13 +16,20 @@ REWARDS_ALONE = {
     "homework.max_replies": 1,
     "judge.quote": False,
     "openclaw.teacher_weight": 0.0,
+    "openclaw.approved_weight": 1.0,
     "openclaw.rejected_weight": 1.0,
     "optimizer.learning_rate": 4e-4,
+    "optimizer.b1": 0.9,
     "gate.policy": "always",
+}
+REJECTIONS_ALONE: dict[str, object] = {
+    "openclaw.approved_weight": 0.0,
+    "optimizer.learning_rate": 2e-4,
 }
 CHANGES: dict[str, dict[str, object]] = {
     "rewards": {},
     "rewrite": {"homework.max_replies": 2},
+    "anchor": {"openclaw.teacher_weight": 1.0},  # With no hints, the teacher is the plain base.
     "teacher": {"judge.quote": True, "openclaw.teacher_weight": 1.0},
     "light_teacher": {
         "judge.quote": True,
@@ -34,6 +41,9 @@ CHANGES: dict[str, dict[str, object]] = {
         "openclaw.teacher_weight": 0.3,
         "openclaw.rejected_weight": 0.0,
     },
+    "rejections": REJECTIONS_ALONE,
+    # With no momentum, the weights stand still for as long as the student is pleased.
+    "no_momentum": REJECTIONS_ALONE | {"optimizer.b1": 0.0},
     # An update is held back if it gets two more of 16 tasks wrong than the base does.
     "gate": {
         "gate.policy": "mean",
