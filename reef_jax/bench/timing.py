@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import resource
@@ -23,7 +24,7 @@ from reef_jax.core.model_input import ModelInput
 from reef_jax.core.records import Metrics, Prompt, Request, SamplingSettings, Task
 from reef_jax.loop.weight_trainer import Position, WeightTrainer
 from reef_jax.model.architecture import known_shape
-from reef_jax.model.cpu import matmul_precision
+from reef_jax.model.cpu import matmul_precision, project
 from reef_jax.model.policy import Policy, Weights, costs_of, in_compute_type
 from reef_jax.model.runtime import prepare_runtime
 from reef_jax.model.weights import new_adapter, random_base
@@ -59,14 +60,15 @@ def measure_limits(dtype: Any) -> Limits:
     """Times a large matrix product, and a product with a matrix that is too large to cache."""
     is_cpu = jax.devices()[0].platform == "cpu"
     side = 1024 if is_cpu else 8192
-    product = jax.jit(
-        lambda left, right: jnp.matmul(left, right, precision=matmul_precision(dtype))
-    )
+    product = jax.jit(project)
     square = jnp.ones((side, side), dtype)
-    tall = jnp.ones((1 << 17, side), dtype)
+    # A CPU multiplies a bfloat16 matrix by one vector more slowly than it can read the matrix.
+    tall = jnp.ones((1 << 17, side), jnp.float32 if is_cpu else dtype)
+    row = jnp.ones(side, tall.dtype)
+    read = jax.jit(functools.partial(jnp.matmul, precision=matmul_precision(tall.dtype)))
     return Limits(
         jax.device_count() * 2 * side**3 / best_seconds(product, square, square),
-        jax.device_count() * tall.nbytes / best_seconds(product, tall, square[0]),
+        jax.device_count() * tall.nbytes / best_seconds(read, tall, row),
     )
 
 
