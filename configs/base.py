@@ -124,7 +124,7 @@ def get_config() -> ConfigDict:
     sampling.slots = 64  # Replies decoded at a time in training and evaluation, of episodes too.
     sampling.cache_tokens = 0  # The most in the KV cache, a server's too. 0 is 40% of the memory.
     # on decodes from a copy of the layers, unstacked and with their projections joined. auto does
-    # so on a GPU, and on a CPU in float32, if the copy takes at most a quarter of the memory.
+    # so on a GPU or a CPU, if the copy takes at most a quarter of the memory.
     sampling.unroll = "auto"
     sampling.overlap = "auto"  # on queues a chunk before it reads the last. auto is off on a CPU.
 

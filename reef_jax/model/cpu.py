@@ -80,6 +80,8 @@ def project_few(
     The CPU backend repacks its right operand on every call, and reads the left one in place. For
     a few rows that repacking costs more than the arithmetic, so barriers keep the weight left.
     """
+    if weight.dtype == jnp.bfloat16:
+        return _onto_narrow_rows(x, weight).astype(x.dtype)
     columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
     product = jnp.matmul(weight, columns, precision=matmul_precision(x.dtype))
     return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], -1)

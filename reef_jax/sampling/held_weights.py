@@ -3,7 +3,7 @@
 Decoding is bound by memory traffic and by launches, so whatever can be done to the weights is done
 once for each set of them, and not for every token. They are always narrowed to the compute type.
 Unrolled, they are also copied layer by layer: each leaves its stack, the projections that share an
-input are joined into one matrix, and an adapter takes in its own scale. On a CPU, float32
+input are joined into one matrix, and an adapter takes in its own scale. On a CPU, the
 matrices are also transposed, as `cpu.project_few` wants them.
 """
 
@@ -40,7 +40,8 @@ def should_unroll(policy: Policy, device_bytes: int) -> bool:
     """Whether to decode from a copy of the layers, if there is room for one.
 
     Under `scan`, a GPU may copy each layer out of its stack for every token. A CPU repacks each
-    matrix for every token, unless it is transposed.
+    matrix for every token, unless it is transposed. A base that is narrower than the computation
+    is not copied there, since it was narrowed to save memory.
     """
     settings = policy.settings
     size = settings.dtype.itemsize * sum(
@@ -48,12 +49,14 @@ def should_unroll(policy: Policy, device_bytes: int) -> bool:
         for name, spec in policy.tensors.items()
         if name.startswith(LAYERS)
     )
-    gains = settings.platform == "gpu" or (_transposes(policy) and size >= SMALLEST_CPU_COPY)
+    is_narrowed = settings.frozen_dtype != settings.dtype
+    gains_on_cpu = _transposes(policy) and not is_narrowed and size >= SMALLEST_CPU_COPY
+    gains = settings.platform == "gpu" or gains_on_cpu
     return gains and size <= UNROLLED_SHARE * device_bytes
 
 
 def _transposes(policy: Policy) -> bool:
-    return policy.settings.platform == "cpu" and policy.settings.frozen_dtype == jnp.float32
+    return policy.settings.platform == "cpu"
 
 
 @functools.cache

@@ -104,22 +104,33 @@ def test_unrolled_weights_draw_what_the_stored_ones_do(
         np.testing.assert_allclose(reply.logprobs, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("key", ["model.dtype", "model.base_dtype"])
+def test_unrolled_weights_in_bfloat16_draw_what_the_stored_ones_do(folder, key):
+    model, base, adapter = with_adapter(folder, {key: "bfloat16"}, ("q_proj", "up_proj"))
+    weights = {name: each.astype(jnp.bfloat16) for name, each in base.items()} | adapter
+    request = tiny.request(tiny.ids(40), 0, 8)
+    [reply] = dataclasses.replace(model.sampler, unrolls=True).generate(weights, [request])
+    expected = tiny.plain_logprobs(model.policy, weights, request.prompt_ids, reply.token_ids)
+    tolerance = 0.05 if key == "model.dtype" else 1e-3
+    np.testing.assert_allclose(reply.logprobs, expected, atol=tolerance)
+
+
 @pytest.mark.parametrize(
-    ("mlp_width", "dtype", "device_bytes", "unrolls"),
+    ("mlp_width", "settings", "device_bytes", "unrolls"),
     [
-        (48, "float32", 1 << 34, False),
-        (1 << 17, "float32", 1 << 34, True),  # Its layers take 101 MB.
-        (1 << 17, "float32", 1 << 28, False),
-        (1 << 18, "bfloat16", 1 << 34, False),
+        (48, {}, 1 << 34, False),
+        (1 << 17, {}, 1 << 34, True),  # Its layers take 101 MB.
+        (1 << 17, {}, 1 << 28, False),
+        (1 << 18, {"dtype": jnp.dtype("bfloat16")}, 1 << 34, True),
+        (1 << 18, {"is_base_narrow": True}, 1 << 34, False),
     ],
 )
 def test_a_cpu_decodes_from_a_copy_only_where_that_is_faster_and_fits(
-    folder, mlp_width, dtype, device_bytes, unrolls
+    folder, mlp_width, settings, device_bytes, unrolls
 ):
     policy = tiny.open_model(folder)[0].policy
     wide = dataclasses.replace(policy.settings.architecture, mlp_width=mlp_width)
-    policy = policy.changed(architecture=wide, dtype=jnp.dtype(dtype))
-    assert should_unroll(policy, device_bytes) == unrolls
+    assert should_unroll(policy.changed(architecture=wide, **settings), device_bytes) == unrolls
 
 
 def test_adapters_share_one_unrolled_base_which_goes_with_the_last_of_them(folder):
