@@ -5,17 +5,19 @@ import logging
 from collections.abc import Sequence
 
 from reef_jax.core.endpoint import Endpoint, Json
+from reef_jax.core.errors import UserError
 from reef_jax.core.progress import MAIN, Bar
 from reef_jax.loop.build_search import BuiltSearch
 from reef_jax.loop.file_trainer import Assignment, FileTrainer, Searched
 from reef_jax.loop.loop import run_loop
 from reef_jax.loop.run_log import Report, RunLog
+from reef_jax.recipes import shipped_keys
 from reef_jax.recipes.harness.journal import Journal
 from reef_jax.rollouts.evaluation import NOT_EVALUATED
 from reef_jax.rollouts.sealed import compare_sides, quoted_tasks, run_sealed
 from reef_jax.rollouts.stored_evaluations import is_current
 from reef_jax.rollouts.trials import Trials
-from reef_jax.store.files import read_json, write_json
+from reef_jax.store.files import exists, read_json, write_json
 from reef_jax.store.pictures import store_pictures
 from reef_jax.store.run_directory import RunDirectory
 from reef_jax.store.trees import tree_id
@@ -33,6 +35,8 @@ COSTS = (
     "proposer_completion_tokens",
     "proposer_faults",
 )
+# The keys that say how a search goes, which the seed's score does not depend on.
+SEARCH_KEYS = ("recipe", "search.", "proposer.", "gate.")
 VERDICTS = ("accepted", "rejected", "skipped")
 
 
@@ -68,6 +72,8 @@ def search_on_tasks(
     """Runs or resumes a search to its end, and returns its entries in `summary.json`."""
     journal = Journal(run)
     source = TasksForFiles(search, journal)
+    # It is read first, so that a run which cannot lend it is refused before the search.
+    seed_side = _borrowed_seed_side(search, journal)
     trainer = FileTrainer(search, journal, policy, proposer)
     with contextlib.closing(RunLog(search.config, run)) as log:
         log.rewind(journal.steps)
@@ -84,7 +90,7 @@ def search_on_tasks(
                 bar.advance({"training score": report.metrics.get("score/train")})
 
             run_loop(source, trainer.update, log, evaluate=advance)
-        scores = _compare_with_seed(search, journal, policy)
+        scores = _compare_with_seed(search, journal, policy, seed_side)
         for step, name in ((0, "eval_before"), (journal.steps, "eval_after")):
             if scores[name] is not None:
                 log.plot(step, {f"eval/{scores['eval_measure']}": scores[name]})
@@ -119,7 +125,27 @@ def _warn_of_small_budget(search: BuiltSearch) -> None:
         )
 
 
-def _compare_with_seed(search: BuiltSearch, journal: Journal, policy: Endpoint) -> Json:
+def _borrowed_seed_side(search: BuiltSearch, journal: Journal) -> list[Json] | None:
+    """Returns the seed's episodes on the sealed tasks from `eval.before_from`, if that is set."""
+    if not (search.config.eval.before_from and search.sealed):
+        return None
+    other = RunDirectory.existing(search.config.eval.before_from)
+    summary = read_json(other.summary_file) if exists(other.summary_file) else {}
+    free = [*shipped_keys(), *SEARCH_KEYS]
+    stored = other.first_evaluation_for(journal.run, free, summary.get("eval_file", ""))
+    is_same_seed = other.releases().find("first").files == journal.history.find("first").files
+    is_same_reward = stored.get("reward_version") == search.env.eval_version
+    if not ("sides" in stored and is_same_seed and is_same_reward):
+        raise UserError(
+            f"eval.before_from: the run {other.path} is not a search from the same files, with "
+            "the same reward. Unset that key."
+        )
+    return stored["sides"][0]
+
+
+def _compare_with_seed(
+    search: BuiltSearch, journal: Journal, policy: Endpoint, seed_side: list[Json] | None
+) -> Json:
     """Compares the final tree with the seed on the sealed tasks, once for each final tree."""
     if not search.sealed:
         return dict(NOT_EVALUATED)
@@ -130,9 +156,12 @@ def _compare_with_seed(search: BuiltSearch, journal: Journal, policy: Endpoint) 
     if not is_current(run, path, search.env.eval_version):
         count = len(search.sealed)
         logger.info("Comparing the final tree with the seed, on %d sealed tasks.", count)
-        trees = [seed] if final == seed else [seed, final]
+        trees = [final] if seed_side or final == seed else [seed, final]
         trials = Trials(search.config, policy, search.env)
-        write_json(path, store_pictures(run.path, run_sealed(trials, trees, search.sealed)))
+        episodes = store_pictures(run.path, run_sealed(trials, trees, search.sealed))
+        if seed_side and final != seed:
+            episodes["sides"].insert(0, seed_side)
+        write_json(path, episodes)
     stored = read_json(path)
     return {
         **compare_sides(search.config, stored["sides"][0], stored["sides"][-1]),

@@ -78,6 +78,27 @@ def test_a_gain_is_released_confirmed_drawn_diffed_exported_and_rolled_back(lab,
     assert json.loads(cli("audit", lab.workdir, "--json").out)["verdict"] == "nothing"
 
 
+def test_the_seeds_score_is_taken_only_from_a_search_that_would_get_the_same(lab, tmp_path):
+    lab.seed({"rules.md": "Be brief."})
+    lab.run("meta_harness", [patch({"rules.md": "HINT"})], SEALED)
+    twin = SEALED | {"eval.before_from": str(lab.workdir), "seed": 1}
+    lab.proposer.answer = in_order(new_skill(5))
+    lab.policy.calls.clear()
+    summary = reef_jax.run(lab.config("reefine", twin), tmp_path / "second")
+    assert (summary["eval_before"], summary["eval_after"]) == (0, 1)
+    assert len(lab.policy.calls) == summary["spent"]["episodes"] + 10
+
+    lab.policy.calls.clear()
+    with pytest.raises(UserError, match=r"differs in data\.system_prompt"):
+        reef_jax.run(
+            lab.config("reefine", twin | {"data.system_prompt": "Go."}), tmp_path / "third"
+        )
+    lab.seed({"rules.md": "Be kind."})
+    with pytest.raises(UserError, match="from the same files"):
+        reef_jax.run(lab.config("reefine", twin), tmp_path / "fourth")
+    assert not lab.policy.calls
+
+
 @pytest.mark.parametrize(
     ("reply", "reason"),
     [
