@@ -9,7 +9,7 @@ import functools
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar, cast
 
 from ml_collections import ConfigDict
@@ -20,6 +20,7 @@ from reef_jax.core import hosts
 from reef_jax.core.endpoint import Endpoint
 from reef_jax.core.errors import Faults, UserError
 from reef_jax.core.http_endpoint import HttpEndpoint
+from reef_jax.core.records import Task
 from reef_jax.core.releases import DEFAULT_SCENARIO, BaseModel, ReleaseWeights
 from reef_jax.loop.build_search import BuiltSearch, build_search, open_policy, open_proposer
 from reef_jax.loop.run_log import RunLog
@@ -61,10 +62,14 @@ class Proxy:
 
 @contextlib.contextmanager
 def running_server(
-    config: ConfigDict, run: RunDirectory, inputs: Mapping[str, str] | None = None
+    config: ConfigDict,
+    run: RunDirectory,
+    inputs: Mapping[str, str] | None = None,
+    gate_tasks: Sequence[Task] = (),
 ) -> Iterator[str]:
     """Yields the URL, once all is compiled. With `inputs`, the config is held as a run's is.
 
+    `gate_tasks` take the place of the config's held-out tasks in a gate on weights.
     Only process 0 listens. Another stays in this block until that one has left it.
     """
     is_run = run.is_training_run()
@@ -94,7 +99,9 @@ def running_server(
             find_release(run, "head")  # It refuses a head that is older than the training.
         _make_private(run)
 
-        local = LocalModel(config, run, stack, recipe, trains=trains) if is_local else None
+        local = None
+        if is_local:
+            local = LocalModel(config, run, stack, recipe, trains=trains, gate_tasks=gate_tasks)
         model = local or Proxy(config.endpoint)
         _record_config(config, run, {"model.name": model.identity.fingerprint}, inputs)
         first = model.start(), store_tree(run.files, seed_tree)

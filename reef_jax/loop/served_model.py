@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from ml_collections import ConfigDict
@@ -38,6 +39,7 @@ class LocalModel:
         recipe: type[Recipe],
         *,
         trains: bool,
+        gate_tasks: Sequence[Task] = (),
     ) -> None:
         """Checks all that the config names. Nothing is loaded or compiled before `start`."""
         self.config = config
@@ -48,7 +50,9 @@ class LocalModel:
             check_loss(config, find_recipe(config).arrays)
             make_optimizer(config)
         if trains and config.gate.policy not in NO_GATE:
-            self.gate_tasks = load_held_out(config.data, has_env=bool(config.env))
+            self.gate_tasks = list(gate_tasks) or load_held_out(
+                config.data, has_env=bool(config.env)
+            )
             self.env = open_environment(config)
             stack.callback(self.env.close)
             self.env.held_out.check(self.gate_tasks)

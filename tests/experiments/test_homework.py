@@ -34,6 +34,38 @@ def test_a_gate_may_not_hold_the_problems_that_are_graded(folder, tmp_path):
         reef_jax.run(config, tmp_path / "run")
 
 
+@pytest.mark.slow
+def test_the_gate_asks_its_tasks_as_the_student_does(tmp_path):
+    asked = []
+
+    def reward(task, reply):
+        asked.append(task.question)
+        return 1.0
+
+    overrides = {
+        "steps": 1,
+        "data.train": "word_problems_easy",
+        "data.eval": "lookups",
+        "data.eval_size": 2,
+        "reward": reward,
+        "gate.policy": "floor",
+        "homework.problems": "in_order",
+        "homework.opening": "Help me.",
+        "online.batch_size": 1,
+        "model.lora_rank": 2,
+        "sampling.max_new_tokens": 4,
+        "server.context": 2048,
+        "judge.mode": "votes",
+        "judge.votes": 1,
+    }
+    model = served.write_reciter(tmp_path / "model", [b"20"])
+    with served.provider(lambda body: completion(r"\boxed{1}")) as judge:
+        config = served.config_for(model, overrides | {"judge.url": judge.url}, "homework_cpu")
+        reef_jax.run(config, tmp_path / "run")
+    assert len(asked) == 2
+    assert all(question.startswith("Help me.\n\n") for question in asked)
+
+
 @pytest.mark.parametrize(
     ("reply", "kind"),
     [

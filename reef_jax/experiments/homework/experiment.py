@@ -74,15 +74,25 @@ def load_problems(config: ConfigDict) -> list[Task]:
     return tasks
 
 
-def _check_gate_is_held_out(config: ConfigDict, problems: Sequence[Task]) -> None:
+def _gate_tasks(config: ConfigDict, problems: Sequence[Task]) -> list[Task]:
+    """Reads the gate's tasks, and words them as the student does.
+
+    Asked in another way, they would not show what the student's habits cost.
+    """
     if config.gate.policy in NO_GATE:
-        return
+        return []
+    tasks = load_held_out(config.data)
     questions = {task.question for task in problems}
-    if shared := sum(task.question in questions for task in load_held_out(config.data)):
+    if shared := sum(task.question in questions for task in tasks):
         raise UserError(
             f"{shared} of the gate's tasks are also the sessions' problems, so it would choose the "
             "weights by what they are graded on. Give data.eval other tasks."
         )
+    return [dataclasses.replace(task, question=_as_asked(config, task)) for task in tasks]
+
+
+def _as_asked(config: ConfigDict, task: Task) -> str:
+    return f"{config.homework.opening}\n\n{task.question}"
 
 
 POLL_SECONDS = 0.1
@@ -170,8 +180,7 @@ class Tutoring:
         path = results.session_file(self.run, number)
         record = read_json(path) if path.exists() else {"gold": task.answer, "turns": []}
         if not self.config.homework.in_file:
-            opening = f"{self.config.homework.opening}\n\n{task.question}"
-            return Session(number, task, opening, path, record)
+            return Session(number, task, _as_asked(self.config, task), path, record)
         name = f"homework/{number}.txt"
         session = Session(number, task, OPENING_WITH_FILE.format(file=name), path, record)
         if not session.turns:
@@ -268,10 +277,11 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     if config.homework.in_file and "read_file" not in config.agent.tools:
         raise UserError("homework.in_file needs read_file in agent.tools.")
     problems = load_problems(config)
-    _check_gate_is_held_out(config, problems[: config.steps])
+    gate_tasks = _gate_tasks(config, problems[: config.steps])
     student = _student(config)
     harness = checked_harness(config)
-    with running_server(config, directory, {"data.train": fingerprint(problems)}) as url:
+    inputs = {"data.train": fingerprint(problems)}
+    with running_server(config, directory, inputs, gate_tasks) as url:
         if hosts.is_leader():
             with preemption.listening():  # So that the server closes, and saves its optimiser.
                 _tutor(config, directory, url, harness, problems, student)
