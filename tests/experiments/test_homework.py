@@ -235,3 +235,15 @@ def test_runs_are_compared_with_the_frozen_ones_on_the_second_half_of_what_all_h
     assert learning[:3] == ["learning", "1 / None", "1.00 / 0.50"]
     assert frozen[:3] == ["frozen", "None / None", "0.00 / 0.00"]
     assert [cell.split()[0] for cell in lead[2:6]] == ["+75.0", "+75.0", "+75.0", "-25.0"]
+
+
+def test_replies_are_counted_by_length_and_those_that_were_cut_off_apart():
+    own = run(0, True, [NATURAL, "20", "21", NATURAL])
+    ends = [(49, "answer"), (50, "answer"), (124, "answer"), (60, "length")]
+    for session, (tokens, reason) in zip(own.sessions, ends, strict=True):
+        session["turns"] = [{"tokens": tokens, "finish_reason": reason}]
+    assert [row[1:4] for row in results.by_length({"frozen": [own]}).rows] == [
+        ["0 to 49", "1", "1.00"],
+        ["50 to 124", "2", "0.00"],
+        ["Cut off", "1", "1.00"],
+    ]

@@ -2,13 +2,15 @@
 
 python -m reef_jax.experiments.homework.results OUT.png RUN...
 
-That draws the runs, and prints their figures beside those of the frozen runs among them.
+That draws the runs, and prints their figures beside those of the frozen runs among them. A second
+table shows which lengths of reply please the student.
 """
 
 import io
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -143,6 +145,10 @@ class HomeworkRun(NamedTuple):
     is_frozen: bool
     sessions: Sequence[Json]
 
+    def adapted_within(self, end: int) -> int | None:
+        """The adaptation session, if the first `end` sessions have one."""
+        return adaptation_session([session["pass"] for session in self.sessions[:end]])
+
 
 def read_groups(runs: Sequence[RunDirectory]) -> dict[str, list[HomeworkRun]]:
     """Groups the runs by their folders' names, less the seed that a sweep puts at the end.
@@ -195,7 +201,7 @@ def comparison(groups: Mapping[str, Sequence[HomeworkRun]]) -> Table:
 
     rows = []
     for group, own in groups.items():
-        adapted = [adaptation_session([s["pass"] for s in each.sessions[:end]]) for each in own]
+        adapted = [each.adapted_within(end) for each in own]
         rates = [by_seed(own, name, "{:.2f}") for name in COMPARED]
         tokens = by_seed(own, "reply_tokens", "{:.0f}")
         rows.append([group, " / ".join(map(str, adapted)), *rates, tokens])
@@ -205,6 +211,28 @@ def comparison(groups: Mapping[str, Sequence[HomeworkRun]]) -> Table:
             rows.append(["Its lead over frozen, in points", "", *cells, ""])
     columns = ["Runs", "Adaptation session", *COMPARED.values(), "Tokens in a reply"]
     return Table(f"Sessions {start} to {end - 1}, by seed", columns, rows)
+
+
+LENGTH_EDGES = (50, 125, 200)  # In tokens.
+
+
+def by_length(groups: Mapping[str, Sequence[HomeworkRun]]) -> Table:
+    """Tabulates each group's first replies by their length, over all its seeds and sessions."""
+    names = [f"{low} to {high - 1}" for low, high in pairwise((0, *LENGTH_EDGES))]
+    names += ["Longer", "Cut off"]
+    rows = []
+    for group, own in groups.items():
+        found = _columns([session for run in own for session in run.sessions])
+        bins = np.digitize(found["reply_tokens"], LENGTH_EDGES)
+        bins[np.array(found["cut_off_rate"])] = names.index("Cut off")
+        for number in np.unique(bins):
+            is_inside = bins == number
+            style = np.mean(found["style_pass_rate"], where=is_inside)
+            accuracy = np.mean(found["accuracy"], where=is_inside)
+            count = str(is_inside.sum())
+            rows.append([group, names[number], count, f"{style:.2f}", f"{accuracy:.2f}"])
+    columns = ["Runs", "Tokens", "Replies", "Style pass rate", "Accuracy"]
+    return Table("All first replies, by length", columns, rows)
 
 
 PANELS = {
@@ -234,7 +262,7 @@ def draw_picture(groups: Mapping[str, Sequence[HomeworkRun]]) -> bytes:
             panel.fill_between(
                 range(end), rates.min(axis=0), rates.max(axis=0), color=colour, alpha=0.15, lw=0
             )
-        adapted = [adaptation_session([s["pass"] for s in run.sessions]) for run in own]
+        adapted = [run.adapted_within(end) for run in own]
         marks = [session for session in adapted if session is not None]
         panels["pass_rate"].plot(marks, [0.97 - 0.06 * number] * len(marks), "v", color=colour)
     for name, panel in panels.items():
@@ -252,3 +280,5 @@ if __name__ == "__main__":
     found = read_groups(list(map(RunDirectory.existing, sys.argv[2:])))
     Path(sys.argv[1]).write_bytes(draw_picture(found))
     print(comparison(found).markdown())
+    print()
+    print(by_length(found).markdown())
