@@ -17,7 +17,7 @@ GPU_JAX ?= 0.11.2
 GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 
-.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-trials homework-olmo homework-rewards harness two-loops two-loops-svamp circles scaling bench bench-counts bench-peers bench-uneven bench-episodes bench-serve install
+.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-trials homework-olmo homework-long homework-rewards sdpo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-peers bench-uneven bench-episodes bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -114,6 +114,12 @@ methods: install  ## GRPO, SFT, SDFT, SDPO and OPD on the same terms, and GRPO a
 		$(METHODS) --seeds=$$seed --suffix=_after_sft -- forgetting --config.model.name=runs/methods/sft_forgetting-seed$$seed || exit; \
 	done
 
+SDPO = $(SWEEP) --out=runs/sdpo
+sdpo: SEEDS = 0,1,2
+sdpo: install  ## SDPO with room to finish, beside a frozen teacher, shuffled rewards and GRPO.
+	$(SDPO) --seeds=$(SEEDS) -- $(addprefix sdpo_trial:,sdpo frozen_teacher shuffled grpo)
+	$(BIN)/reef-jax report runs/sdpo/*-seed*/ --out=runs/sdpo/report.html
+
 environments: install  ## GRPO on a task of reasoning-gym and in a multi-turn environment, with controls.
 	$(BIN)/python -m pip install --quiet --editable ".[reasoning-gym]"
 	$(METHODS) -- chain_sum shuffled_control:chain_sum
@@ -158,9 +164,12 @@ homework: install  ## homework_cpu over three seeds, its frozen control, and the
 		--config.data.train="$(GSM8K)/test.jsonl"
 	$(BIN)/python -m reef_jax.experiments.homework.results docs/homework.png runs/homework/*
 
+BFLOAT16 := --config.model.dtype=bfloat16
 TRIALS = $(SWEEP) --out=runs/homework_trials --seeds=0
 homework-trials: install  ## Ways for OLMo-2-1B to learn from the student, on other problems.
-	$(TRIALS) -- $(addprefix homework_trial:,rewards anchor teacher light_teacher approvals rejections no_momentum rewrite gate) \
+	$(TRIALS) -- $(addprefix homework_trial:,anchor teacher light_teacher approvals rejections no_momentum rewrite) \
+		--config.data.train="$(GSM8K)/train.jsonl"
+	$(TRIALS) -- homework_trial:rewards homework_trial:gate $(BFLOAT16) \
 		--config.data.train="$(GSM8K)/train.jsonl"
 	$(TRIALS) -- frozen_control:homework_trial --config.homework.parallel=32 \
 		--config.data.train="$(GSM8K)/train.jsonl"
@@ -169,11 +178,21 @@ homework-trials: install  ## Ways for OLMo-2-1B to learn from the student, on ot
 GRADED = --config.homework.problems=reference --config.data.train="$(GSM8K)/test.jsonl"
 OLMO = $(SWEEP) --out=runs/homework_olmo
 homework-olmo: SEEDS = 0,1,2
-homework-olmo: install  ## OLMo-2-1B's 72 sessions, its frozen control, and a setting that loses the style.
+homework-olmo: install  ## OLMo-2-1B's 72 sessions, and its frozen control.
 	$(OLMO) --seeds=$(SEEDS) -- homework_olmo $(GRADED)
 	$(OLMO) --seeds=$(SEEDS) -- frozen_control:homework_olmo --config.homework.parallel=72 $(GRADED)
-	$(OLMO) --seeds=0 -- homework_trial:approvals --config.steps=72 $(GRADED)
 	$(BIN)/python -m reef_jax.experiments.homework.results docs/homework-olmo.png runs/homework_olmo/*
+
+LONG = $(SWEEP) --out=runs/homework_long
+ALL_GRADED = --config.steps=72 $(GRADED)
+homework-long: install  ## Three of the trials on those 72 problems, for one seed each.
+	$(LONG) --seeds=0 -- homework_trial:approvals homework_trial:no_momentum $(ALL_GRADED)
+	$(LONG) --seeds=0 -- frozen_control:homework_trial --config.homework.parallel=72 $(ALL_GRADED)
+	$(LONG) --seeds=1 -- homework_trial:small_steps $(BFLOAT16) $(ALL_GRADED)
+	$(LONG) --seeds=1 -- frozen_control:homework_olmo --config.homework.parallel=72 $(GRADED)
+	for seed in 0 1; do \
+		$(BIN)/python -m reef_jax.experiments.homework.results runs/homework_long$$seed.png runs/homework_long/*-seed$$seed || exit; \
+	done
 
 homework-rewards: install  ## The first 36 of those sessions, learning from both verdicts.
 	$(SWEEP) --out=runs/homework_rewards --seeds=0,1,2 -- homework_trial:rewards frozen_control:homework_trial \

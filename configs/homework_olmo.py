@@ -1,4 +1,4 @@
-"""The homework experiment with OLMo-2-1B, which can get the answers, on a CPU with 18 GB.
+"""The homework experiment with OLMo-2-1B, which can get the answers, on a CPU with 9 GB.
 
 reef-jax run --config=homework_olmo --workdir=runs/homework_olmo
 """
@@ -11,6 +11,7 @@ from reef_jax.configs import homework_cpu
 def get_config() -> ConfigDict:
     config = homework_cpu.get_config()
     config.model.name = "allenai/OLMo-2-0425-1B-Instruct"
+    config.model.dtype = "bfloat16"
     # Asked for the steps, this model runs out of tokens, and never writes a reply to reward.
     config.homework.opening = "Hey, here is my homework. Can you solve it? Keep it short."
     config.sampling.max_new_tokens = 256

@@ -11,6 +11,7 @@ from reef_jax import UserError, load_config
 
 REWARDS_ALONE = {
     "steps": 32,
+    "model.dtype": "auto",
     "data.train_split": "train",
     "homework.problems": "in_order",
     "homework.max_replies": 1,
@@ -35,6 +36,12 @@ CHANGES: dict[str, dict[str, object]] = {
         "judge.quote": True,
         "openclaw.teacher_weight": 0.3,
         "optimizer.learning_rate": 2e-4,
+    },
+    "small_steps": {
+        "judge.quote": True,
+        "openclaw.teacher_weight": 0.3,
+        "optimizer.learning_rate": 1e-4,
+        "optimizer.b1": 0.0,
     },
     "approvals": {
         "judge.quote": True,
