@@ -17,7 +17,7 @@ GPU_JAX ?= 0.11.2
 GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 
-.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-trials homework-olmo homework-long homework-rewards sdpo harness two-loops two-loops-svamp circles scaling bench bench-counts bench-peers bench-uneven bench-episodes bench-serve install
+.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-trials homework-olmo homework-long homework-rewards sdpo harness harness-svamp two-loops two-loops-svamp circles scaling bench bench-counts bench-peers bench-uneven bench-episodes bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -203,6 +203,10 @@ harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours
 	$(BIN)/python third_party/gepa_driver.py runs/harness/gepa_package 0
 	$(SWEEP) --out=runs/harness -- reefine skillclaw meta_harness
 	$(BIN)/reef-jax report runs/harness/*-seed*/ --out=runs/harness/report.html
+
+harness-svamp: install  ## ACE on SVAMP, with room for a reply to finish.
+	$(SWEEP) --out=runs/svamp_search --seeds=$(SEEDS) -- svamp_search:ace
+	$(BIN)/reef-jax report runs/svamp_search/*-seed*/ --out=runs/svamp_search/report.html
 
 proposers: $(VENV)/.dev  ## The forms that need a capable proposer or judge, with SmolLM3-3B. It needs 16 GB.
 	PYTHONPATH=tests $(BIN)/python -m support.real_forms runs/proposers
