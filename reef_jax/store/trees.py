@@ -11,6 +11,7 @@ import stat
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from reef_jax.core import hosts
 from reef_jax.core.errors import RunError, UserError
 from reef_jax.core.text_files import decode
 from reef_jax.store.files import write_bytes
@@ -128,7 +129,13 @@ def diff(old: Mapping[str, str], new: Mapping[str, str]) -> str:
     return "".join(line if line.endswith("\n") else line + ending for line in lines)
 
 
+@hosts.on_leader
 def store_tree(root: Path, texts: Mapping[str, str]) -> dict[str, str]:
+    """Stores the files by their content, and returns their hashes.
+
+    Only the leader looks for what is stored. Another host might find a file that the leader has
+    just written, skip the shared write, and so fall out of step.
+    """
     files = Files.of(texts)
     for content in files.contents().values():
         path = root / hashlib.sha256(content).hexdigest()
