@@ -146,9 +146,9 @@ counting: install  ## SmolVLM learns to count by GRPO, beside shuffled rewards a
 	$(BIN)/reef-jax run --config=counting_blank --workdir=runs/counting/blank
 
 SAME_BASE := --config.eval.before_from=runs/svamp/svamp_grpo-seed0
-svamp: install  ## svamp_grpo over two seeds, its shuffled-reward control, and the base with a better prompt.
+svamp: install  ## svamp_grpo over three seeds, its shuffled-reward control, and the base with a better prompt.
 	$(SWEEP) --out=runs/svamp --seeds=0 -- svamp_grpo
-	$(SWEEP) --out=runs/svamp --seeds=1 -- svamp_grpo $(SAME_BASE)
+	$(SWEEP) --out=runs/svamp --seeds=1,2 -- svamp_grpo $(SAME_BASE)
 	$(SWEEP) --out=runs/svamp --seeds=0 -- shuffled_control:svamp_grpo $(SAME_BASE)
 	$(BIN)/reef-jax report runs/svamp/*-seed*/ --out=runs/svamp/report.html
 	$(BIN)/reef-jax eval --config=svamp_prompted
