@@ -178,8 +178,10 @@ homework-trials: install  ## Ways for OLMo-2-1B to learn from the student, on ot
 GRADED = --config.homework.problems=reference --config.data.train="$(GSM8K)/test.jsonl"
 OLMO = $(SWEEP) --out=runs/homework_olmo
 homework-olmo: SEEDS = 0,1,2
-homework-olmo: install  ## OLMo-2-1B's 72 sessions, and its frozen control.
+homework-olmo: install  ## OLMo-2-1B's 72 sessions, with a gate and without, and its frozen control.
 	$(OLMO) --seeds=$(SEEDS) -- homework_olmo $(GRADED)
+	$(OLMO) --seeds=$(SEEDS) -- homework_trial:gate --config.steps=72 $(BFLOAT16) $(GRADED) \
+		--config.data.eval="$(GSM8K)/train.jsonl"
 	$(OLMO) --seeds=$(SEEDS) -- frozen_control:homework_olmo --config.homework.parallel=72 $(GRADED)
 	$(BIN)/python -m reef_jax.experiments.homework.results docs/homework-olmo.png runs/homework_olmo/*
 
