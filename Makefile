@@ -206,8 +206,11 @@ harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours
 	$(SWEEP) --out=runs/harness -- reefine skillclaw meta_harness
 	$(BIN)/reef-jax report runs/harness/*-seed*/ --out=runs/harness/report.html
 
-harness-svamp: install  ## ACE on SVAMP, with room for a reply to finish.
-	$(SWEEP) --out=runs/svamp_search --seeds=$(SEEDS) -- svamp_search:ace
+SEARCHES = $(SWEEP) --out=runs/svamp_search
+harness-svamp: install  ## Four harness recipes on SVAMP, with room for a reply to finish.
+	$(SEARCHES) --seeds=0 -- svamp_search:ace
+	$(SEARCHES) --seeds=0 -- $(addprefix svamp_search:,gepa reefine skillclaw) \
+		--config.eval.before_from=runs/svamp_search/svamp_search_ace-seed0
 	$(BIN)/reef-jax report runs/svamp_search/*-seed*/ --out=runs/svamp_search/report.html
 
 proposers: $(VENV)/.dev  ## The forms that need a capable proposer or judge, with SmolLM3-3B. It needs 16 GB.
