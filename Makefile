@@ -176,17 +176,17 @@ homework-trials: install  ## Ways for OLMo-2-1B to learn from the student, on ot
 	$(BIN)/python -m reef_jax.experiments.homework.results runs/homework_trials.png runs/homework_trials/*
 
 GRADED = --config.homework.problems=reference --config.data.train="$(GSM8K)/test.jsonl"
+ALL_GRADED = --config.steps=72 $(GRADED)
 OLMO = $(SWEEP) --out=runs/homework_olmo
 homework-olmo: SEEDS = 0,1,2
 homework-olmo: install  ## OLMo-2-1B's 72 sessions, with a gate and without, and its frozen control.
 	$(OLMO) --seeds=$(SEEDS) -- homework_olmo $(GRADED)
-	$(OLMO) --seeds=$(SEEDS) -- homework_trial:gate --config.steps=72 $(BFLOAT16) $(GRADED) \
+	$(OLMO) --seeds=$(SEEDS) -- homework_trial:gate $(BFLOAT16) $(ALL_GRADED) \
 		--config.data.eval="$(GSM8K)/train.jsonl"
 	$(OLMO) --seeds=$(SEEDS) -- frozen_control:homework_olmo --config.homework.parallel=72 $(GRADED)
 	$(BIN)/python -m reef_jax.experiments.homework.results docs/homework-olmo.png runs/homework_olmo/*
 
 LONG = $(SWEEP) --out=runs/homework_long
-ALL_GRADED = --config.steps=72 $(GRADED)
 homework-long: install  ## Three of the trials on those 72 problems, for one seed each.
 	$(LONG) --seeds=0 -- homework_trial:approvals homework_trial:no_momentum $(ALL_GRADED)
 	$(LONG) --seeds=0 -- frozen_control:homework_trial --config.homework.parallel=72 $(ALL_GRADED)
