@@ -207,9 +207,9 @@ harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours
 	$(BIN)/reef-jax report runs/harness/*-seed*/ --out=runs/harness/report.html
 
 SEARCHES = $(SWEEP) --out=runs/svamp_search
-harness-svamp: install  ## Four harness recipes on SVAMP, with room for a reply to finish.
+harness-svamp: install  ## The harness recipes on SVAMP, with room for a reply to finish.
 	$(SEARCHES) --seeds=0 -- svamp_search:ace
-	$(SEARCHES) --seeds=0 -- $(addprefix svamp_search:,gepa reefine skillclaw) \
+	$(SEARCHES) --seeds=0 -- $(addprefix svamp_search:,gepa reefine skillclaw meta_harness reasoning_bank) \
 		--config.eval.before_from=runs/svamp_search/svamp_search_ace-seed0
 	$(BIN)/reef-jax report runs/svamp_search/*-seed*/ --out=runs/svamp_search/report.html
 
