@@ -17,7 +17,7 @@ GPU_JAX ?= 0.11.2
 GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 
-.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-trials homework-olmo homework-long homework-rewards sdpo harness harness-svamp two-loops two-loops-svamp circles scaling bench bench-counts bench-peers bench-uneven bench-episodes bench-serve install
+.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-trials homework-olmo homework-long homework-rewards sdpo harness harness-svamp two-loops two-loops-tuning two-loops-svamp circles scaling bench bench-counts bench-peers bench-uneven bench-episodes bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -220,9 +220,12 @@ two-loops: install  ## The four arms on generated tasks, over three seeds, and t
 	$(SWEEP) --out=runs/two_loops --seeds=0,1,2 -- two_loops
 	$(BIN)/reef-jax report runs/two_loops/*-seed*/ --out=runs/two_loops/report.html
 
+TUNED := low_rate middle_rate high_rate few_tasks some_tasks many_tasks
+two-loops-tuning: install  ## Three settings of GRPO and three of GEPA, on validation tasks.
+	$(SWEEP) --out=runs/two_loops_tuning -- $(addprefix two_loops_tuning:,$(TUNED))
+
 SVAMP_LOOPS = $(SWEEP) --out=runs/two_loops_svamp
-two-loops-svamp: install  ## The same on SVAMP, with a task of reasoning-gym to show forgetting, and the README's picture.
-	$(BIN)/python -m pip install --quiet --editable ".[reasoning-gym]"
+two-loops-svamp: install  ## The same on SVAMP, with an arm that has a plain prompt, and the README's picture.
 	$(SVAMP_LOOPS) --seeds=0 -- two_loops_svamp
 	$(SVAMP_LOOPS) --seeds=1,2 -- two_loops_svamp --config.eval.before_from=runs/two_loops_svamp/two_loops_svamp-seed0
 	$(BIN)/reef-jax report runs/two_loops_svamp/*-seed*/ --out=runs/two_loops_svamp/report.html --picture=docs/two-loops.png
