@@ -225,7 +225,7 @@ two-loops-tuning: install  ## Three settings of GRPO and three of GEPA, on valid
 	$(SWEEP) --out=runs/two_loops_tuning -- $(addprefix two_loops_tuning:,$(TUNED))
 
 SVAMP_LOOPS = $(SWEEP) --out=runs/two_loops_svamp
-two-loops-svamp: install  ## The same on SVAMP, with an arm that has a plain prompt, and the README's picture.
+two-loops-svamp: install  ## The arms on SVAMP, with one that has a plain prompt, and the README's picture.
 	$(SVAMP_LOOPS) --seeds=0 -- two_loops_svamp
 	$(SVAMP_LOOPS) --seeds=1,2 -- two_loops_svamp --config.eval.before_from=runs/two_loops_svamp/two_loops_svamp-seed0
 	$(BIN)/reef-jax report runs/two_loops_svamp/*-seed*/ --out=runs/two_loops_svamp/report.html --picture=docs/two-loops.png
