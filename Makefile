@@ -17,7 +17,7 @@ GPU_JAX ?= 0.11.2
 GSM8K = $(or $(REEF_DATA_DIR),$(error Set REEF_DATA_DIR: see docs/development.md))/gsm8k
 SWEEP := PATH="$(abspath $(BIN)):$$PATH" launch/sweep.sh
 
-.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-trials homework-olmo homework-long homework-rewards sdpo harness harness-svamp two-loops two-loops-tuning two-loops-svamp circles scaling bench bench-counts bench-peers bench-uneven bench-episodes bench-serve install
+.PHONY: demo help test lint parity check-runs models olmo-gsm8k check-pods check-gpus check-newest extras clients newcomer proposers must-win methods environments episodes ideas rlhf counting recipes stress results svamp gsm8k gpu-check docs counts fixtures homework homework-trials homework-olmo homework-long homework-rewards homework-anchor sdpo harness harness-svamp two-loops two-loops-tuning two-loops-svamp circles scaling bench bench-counts bench-peers bench-uneven bench-episodes bench-serve install
 
 demo: install  ## A pretrained model learns by GRPO. Run it again to resume.
 	$(BIN)/reef-jax run --config=quickstart --workdir=runs/quickstart
@@ -199,6 +199,12 @@ homework-long: install  ## Three of the trials on those 72 problems, for one see
 homework-rewards: install  ## The first 36 of those sessions, learning from both verdicts.
 	$(SWEEP) --out=runs/homework_rewards --seeds=0,1,2 -- homework_trial:rewards frozen_control:homework_trial \
 		--config.steps=36 $(GRADED)
+
+ANCHOR = $(SWEEP) --out=runs/homework_anchor --seeds=0,1,2
+homework-anchor: install  ## The same 36, with the base model as the teacher, as `serve_openclaw` has it.
+	$(ANCHOR) -- homework_trial:anchor $(BFLOAT16) --config.steps=36 $(GRADED)
+	$(ANCHOR) -- frozen_control:homework_trial --config.homework.parallel=36 $(BFLOAT16) --config.steps=36 $(GRADED)
+	$(BIN)/python -m reef_jax.experiments.homework.results runs/homework_anchor.png runs/homework_anchor/*
 
 harness: $(VENV)/.dev  ## The four harness recipes, the gepa package beside ours, and their table.
 	$(SWEEP) --out=runs/harness --seeds=0,1,2 -- gepa
