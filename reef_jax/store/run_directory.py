@@ -359,7 +359,7 @@ class RunDirectory:
                 changes[f"the content of {key}"] = before.get(key), now
         if changes:
             named = "; ".join(f"{key} was {a!r}, is now {b!r}" for key, (a, b) in changes.items())
-            rule = "" if fixed else " Only `steps` and how the work is done may change."
+            rule = "" if fixed else " Only how the work is done may change, and `steps` may rise."
             can_fork = not fixed and self.checkpoints.exists()
             fork = f", which --from={self.path} makes a fork of this one" if can_fork else ""
             raise UserError(

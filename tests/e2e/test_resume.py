@@ -95,7 +95,7 @@ def test_full_training_resumes_on_another_device_count_with_the_base_as_referenc
     ("change", "named"),
     [
         ({"optimizer.learning_rate": 0.5}, "optimizer.learning_rate was 0.01, is now 0.5"),
-        ({"steps": 0}, "steps was 1, is now 0"),
+        ({"steps": 0}, "steps was 1, is now 0.*`steps` may rise"),
         ({"steps": 9, "seed": 1}, "different run: seed was 0, is now 1. "),
     ],
 )
